@@ -1,0 +1,17 @@
+"""The two ways a verb fails. Both carry a message that is fit to print without a traceback."""
+
+
+class InputError(Exception):
+    """Something the user gave cannot work. The message has the place, the value and the remedy.
+
+    Code that knows which setting is at fault, but not where it was written, passes the dotted
+    `setting`, and whoever holds the job file adds the file and line.
+    """
+
+    def __init__(self, message: str, *, setting: str | None = None) -> None:
+        super().__init__(message)
+        self.setting = setting
+
+
+class RunError(Exception):
+    """The input was sound, and the work failed."""
