@@ -1,0 +1,53 @@
+"""Between torch's tensors and the bytes in a file."""
+
+import torch
+
+from orchestrator.checkpoint.tensorfile import Bytes
+from orchestrator.errors import InputError
+from orchestrator.placement import TensorInfo
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def info_of(tensor: torch.Tensor) -> TensorInfo:
+    if tensor.dtype not in _NAMES:
+        raise InputError(
+            f"A tensor of shape {list(tensor.shape)} is {tensor.dtype}, which safetensors cannot store. "
+            "Give it another dtype."
+        )
+    return TensorInfo(dtype=_NAMES[tensor.dtype], shape=tuple(tensor.shape))
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    """A CPU tensor's row-major bytes. The view shares the tensor's memory if that is contiguous."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A tensor of one element or none counts as contiguous at any stride, which view() would refuse.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def from_bytes(data: Bytes, info: TensorInfo) -> torch.Tensor:
+    """A new tensor. A view of `data` could be misaligned, and kernels then round differently."""
+    tensor = torch.empty(info.shape, dtype=_DTYPES[info.dtype], device="cpu")
+    as_bytes(tensor)[:] = data
+    return tensor

@@ -1,0 +1,34 @@
+"""Which part of which tensor a rank reads, and which bytes hold it. Pure arithmetic: no torch, no I/O."""
+
+from orchestrator.placement.reads import PieceRead, piece_reads
+from orchestrator.placement.resolved import (
+    Materialize,
+    Omit,
+    ResolvedTensorPlacement,
+    Selection,
+    TensorSelection,
+)
+from orchestrator.placement.stored import (
+    ModelTensor,
+    Piece,
+    StoredTensor,
+    TensorInfo,
+    WeightLocation,
+    WeightSource,
+)
+
+__all__ = [
+    "Materialize",
+    "ModelTensor",
+    "Omit",
+    "Piece",
+    "PieceRead",
+    "ResolvedTensorPlacement",
+    "Selection",
+    "StoredTensor",
+    "TensorInfo",
+    "TensorSelection",
+    "WeightLocation",
+    "WeightSource",
+    "piece_reads",
+]
