@@ -1,0 +1,59 @@
+"""The job file as frozen models. Nothing here imports torch or Ray."""
+
+from orchestrator.spec.batching import (
+    AdaptiveBatching,
+    Batching,
+    DynamicBatching,
+    FixedBatching,
+    MicroBatching,
+    NoBatching,
+)
+from orchestrator.spec.enums import MlBatchingKind, StepMarkerLocation, TrainingSchedulerBackend
+from orchestrator.spec.first_weights import InitFrom, Rule
+from orchestrator.spec.job import Data, Job, Parallel, Ranks, Recovery, Resources, Runtime
+from orchestrator.spec.optimizer import Optimizer
+from orchestrator.spec.periodic import Best, Checkpointing, Evaluation, Interval
+from orchestrator.spec.records import LrSchedulerRecordItem
+from orchestrator.spec.schedule import (
+    ComposedSchedule,
+    ConstantSchedule,
+    CosineSchedule,
+    ExponentialSchedule,
+    LinearSchedule,
+    NoamSchedule,
+    Schedule,
+)
+
+__all__ = [
+    "AdaptiveBatching",
+    "Batching",
+    "Best",
+    "Checkpointing",
+    "ComposedSchedule",
+    "ConstantSchedule",
+    "CosineSchedule",
+    "Data",
+    "DynamicBatching",
+    "Evaluation",
+    "ExponentialSchedule",
+    "FixedBatching",
+    "InitFrom",
+    "Interval",
+    "Job",
+    "LinearSchedule",
+    "LrSchedulerRecordItem",
+    "MicroBatching",
+    "MlBatchingKind",
+    "NoBatching",
+    "NoamSchedule",
+    "Optimizer",
+    "Parallel",
+    "Ranks",
+    "Recovery",
+    "Resources",
+    "Rule",
+    "Runtime",
+    "Schedule",
+    "StepMarkerLocation",
+    "TrainingSchedulerBackend",
+]

@@ -1,0 +1,239 @@
+"""The job, and its smaller sections."""
+
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
+
+from orchestrator.spec.batching import FixedBatching, WrittenBatching
+from orchestrator.spec.enums import StepMarkerLocation, TrainingSchedulerBackend
+from orchestrator.spec.first_weights import InitFrom
+from orchestrator.spec.optimizer import Optimizer
+from orchestrator.spec.periodic import Checkpointing, Evaluation
+from orchestrator.spec.scalars import (
+    Bytes,
+    Count,
+    Flag,
+    Index,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    Seconds,
+    Text,
+    one_of,
+    read_choice,
+    read_flag,
+    read_whole,
+)
+from orchestrator.spec.schedule import WrittenSchedule
+from orchestrator.spec.section import Missing, Section
+from orchestrator.spec.unbuilt import refuse_unbuilt
+
+MOST_RANKS = 65_536
+MOST_NAME_BYTES = 200  # File systems allow 255, and a run that is moved aside gets a suffix.
+
+_RankCount = Annotated[int, Field(ge=1, le=MOST_RANKS), BeforeValidator(read_whole)]
+_PerRank = Annotated[int, Field(le=4096), BeforeValidator(read_whole)]
+
+
+class Ranks(Section):
+    min: _RankCount = 1
+    max: _RankCount = 1
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, str | int | float):
+            return {"min": value, "max": value}
+        if isinstance(value, Mapping) and value.get("max") is None:
+            return {**value, "max": value.get("min")}
+        return value
+
+    @field_validator("max")
+    @classmethod
+    def _at_least_min(cls, value: int, info: ValidationInfo) -> int:
+        if value < info.data.get("min", value):
+            raise ValueError(f"must be at least ranks.min, which is {info.data['min']}.")
+        return value
+
+
+class Resources(Section):
+    """What one rank needs."""
+
+    cpus: Positive = 1.0
+    gpus: NonNegative = 0.0
+    threads: Annotated[_PerRank, Field(ge=1)] | None = None
+    memory: Bytes | None = None
+    accelerator: Text | None = None
+    custom: dict[Text, Positive] = Field(default_factory=dict)
+
+    @property
+    def torch_threads(self) -> int:
+        return self.threads or max(1, int(self.cpus))
+
+    @field_validator("gpus")
+    @classmethod
+    def _whole_above_one(cls, value: float) -> float:
+        if value > 1 and not value.is_integer():
+            raise ValueError("must be a whole number, or a share of one GPU such as 0.5.")
+        return value
+
+
+class Data(Section):
+    workers: Annotated[_PerRank, Field(ge=0)] = 0
+
+
+class Parallel(Section):
+    shard: Flag = False
+    tensor: Count = 1
+    pipeline: Count = 1
+
+
+class Runtime(Section):
+    pip: OneOrMore[Text] = ()
+    include: OneOrMore[Text] = ()
+
+
+class Recovery(Section):
+    max_restarts: Index = 3
+    heartbeat_timeout: Seconds = 10.0
+    stall_timeout: Seconds = 600.0
+    refill_after: Seconds = 600.0
+
+    @property
+    def heartbeat_timeout_s(self) -> float:
+        return self.heartbeat_timeout
+
+    @property
+    def stall_timeout_s(self) -> float:
+        return self.stall_timeout
+
+    @property
+    def refill_after_s(self) -> float:
+        return self.refill_after
+
+
+def _read_param(value: Any) -> Any:
+    """The value as it will come back from JSON, so that a resumed recipe gets what the first one got."""
+    if isinstance(value, Mapping):
+        return {str(key): _read_param(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_read_param(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, float) and math.isnan(value):
+        raise ValueError("nan equals nothing, so the run could not be matched to its job again. Use null.")
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError("must be made of numbers, text, true, false, null, lists and mappings.")
+
+
+def _read_variable_name(value: object) -> str:
+    if not re.fullmatch(r"[^=\s\0]+", str(value)):
+        raise ValueError("a variable's name cannot be empty, or hold a space or =.")
+    return str(value)
+
+
+def _read_variable(value: object) -> str:
+    if not isinstance(value, str | int | float | os.PathLike) or "\0" in str(value):
+        raise ValueError('must be text or a number. Write "" for an empty variable.')
+    return str(value)
+
+
+def _read_exact(value: object) -> object:
+    try:
+        return read_flag(value)
+    except ValueError:
+        return read_choice(value, ("auto", "true", "false"))
+
+
+def _read_step_marker(value: object) -> StepMarkerLocation:
+    try:
+        return StepMarkerLocation(int(str(value)) if str(value).isdecimal() else str(value))
+    except ValueError:
+        return read_choice(value, StepMarkerLocation)
+
+
+_Param = Annotated[Any, BeforeValidator(_read_param)]
+_VariableName = Annotated[str, BeforeValidator(_read_variable_name)]
+_Variable = Annotated[str, BeforeValidator(_read_variable)]
+_Backend = Annotated[TrainingSchedulerBackend, one_of(*TrainingSchedulerBackend)]
+_Precision = Annotated[Literal["fp32", "bf16", "fp16"], one_of("fp32", "bf16", "fp16")]
+_Exact = Annotated[Literal["auto"] | bool, BeforeValidator(_read_exact)]
+_StepMarker = Annotated[StepMarkerLocation, BeforeValidator(_read_step_marker), PlainSerializer(str)]
+
+
+class Job(Section):
+    """What a job file asks for. docs/job-file.md describes every setting."""
+
+    name: Text = Field(description="Name the run, as in name: digits.")
+    recipe: Text = Field(description="Name the recipe's class, as in recipe: recipe.py:Digits.")
+    params: dict[Text, _Param] = Field(default_factory=dict)
+    seed: Index = 0
+    epochs: Count | None = None
+    steps: Count | None = Field(default=None, validate_default=True)
+    backend: _Backend = TrainingSchedulerBackend.PROCESSES
+    ranks: Ranks = Field(default_factory=Ranks)
+    resources: Resources = Field(default_factory=Resources)
+    batching: WrittenBatching = Field(default_factory=FixedBatching)
+    data: Data = Field(default_factory=Data)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    schedule: WrittenSchedule | None = None
+    precision: _Precision = "fp32"
+    compile: Flag = False
+    exact: _Exact = "auto"
+    init_from: InitFrom | None = None
+    parallel: Parallel = Field(default_factory=Parallel)
+    checkpoint: Checkpointing = Field(default_factory=Checkpointing)
+    evaluate: Evaluation = Field(default_factory=Evaluation)
+    recovery: Recovery = Field(default_factory=Recovery)
+    step_marker: _StepMarker = StepMarkerLocation.ENTRY
+    env: dict[_VariableName, _Variable] = Field(default_factory=dict)
+    secrets: OneOrMore[_VariableName] = ()
+    runtime: Runtime = Field(default_factory=Runtime)
+    storage: Text = "runs"
+
+    # Known only so that they are refused for what they are. They are never stored.
+    command: Any = Field(default=None, exclude=True, repr=False)
+    loggers: Any = Field(default=None, exclude=True, repr=False)
+    profile: Any = Field(default=None, exclude=True, repr=False)
+    ranks_per_node: Any = Field(default=None, exclude=True, repr=False)
+
+    @field_validator("*")
+    @classmethod
+    def _built(cls, value: Any, info: ValidationInfo) -> Any:
+        refuse_unbuilt(str(info.field_name), value)
+        return None if cls.model_fields[str(info.field_name)].exclude else value
+
+    @field_validator("name")
+    @classmethod
+    def _one_path_segment(cls, value: str) -> str:
+        value = unicodedata.normalize("NFC", value)
+        if not re.fullmatch(r"\w[\w.+=@-]*", value):
+            raise ValueError(
+                "it names the run's folder, so it must start with a letter or digit "
+                "and hold only those and . _ - + = @."
+            )
+        if len(value.encode()) > MOST_NAME_BYTES:
+            raise ValueError(f"it names the run's folder, so it must fit in {MOST_NAME_BYTES} bytes.")
+        return value
+
+    @field_validator("recipe")
+    @classmethod
+    def _names_a_class(cls, value: str) -> str:
+        where, _, name = value.rpartition(":")
+        if not where or not all(part.isidentifier() for part in name.split(".")):
+            raise ValueError("must be file.py:Class or package.module:Class.")
+        return value
+
+    @field_validator("steps")
+    @classmethod
+    def _one_length(cls, value: int | None, info: ValidationInfo) -> int | None:
+        if value is not None and info.data.get("epochs") is not None:
+            raise ValueError(f"epochs is also given, as {info.data['epochs']}. Keep one of them.")
+        if value is None and info.data.get("epochs", True) is None:
+            raise Missing("Say how long to train, as in steps: 300 or epochs: 3.")
+        return value

@@ -1,0 +1,120 @@
+"""What happens every so often: the `checkpoint` and `evaluate` sections."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
+
+from orchestrator.spec.scalars import (
+    Count,
+    OneOrMore,
+    Text,
+    one_of,
+    read_seconds,
+    read_whole,
+    refuse_comma,
+    write_seconds,
+)
+from orchestrator.spec.section import Section
+from orchestrator.value import Value
+
+
+class Interval(Value):
+    """A number of steps, epochs or seconds. It is stored as it is written: `2 epochs`."""
+
+    count: int | float = Field(gt=0)
+    unit: Literal["steps", "epochs", "seconds"]
+
+    def __str__(self) -> str:
+        return write_seconds(self.count) if self.unit == "seconds" else f"{self.count} {self.unit}"
+
+
+def _read_interval(value: Any) -> Any:
+    if value is None or isinstance(value, Interval | Mapping):
+        return value
+    refuse_comma(value)
+    text = str(value).strip().lower()
+    if text == "never":
+        return None
+    with suppress(ValueError):
+        counted = re.fullmatch(r"([\d_.e+]*?) ?(?:(step|epoch)s?)?", text)
+        if not counted or not text:
+            return Interval(count=read_seconds(text), unit="seconds")
+        return Interval(
+            count=read_whole(counted[1] or 1), unit="epochs" if counted[2] == "epoch" else "steps"
+        )
+    raise ValueError("must be whole steps (100), whole epochs (2 epochs), a time (10m) or never.")
+
+
+_Every = Annotated[
+    Interval | None, BeforeValidator(_read_interval), PlainSerializer(str, when_used="unless-none")
+]
+
+
+class Best(Section):
+    """The evaluation metric whose best checkpoint is kept."""
+
+    metric: Text = "eval/loss"
+    mode: Annotated[Literal["min", "max"], one_of("min", "max")] = Field(
+        description="Say whether lower or higher is better, as in {metric: top1, mode: max}."
+    )
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if value is True or isinstance(value, str):
+            value = {} if str(value).lower() in ("true", "yes", "on") else {"metric": value}
+        if isinstance(value, Mapping) and value.get("mode") is None:
+            is_loss = str(value.get("metric") or "loss").lower().endswith("loss")
+            return {**value, "mode": "min"} if is_loss else value
+        return value
+
+    @field_validator("metric")
+    @classmethod
+    def _of_evaluation(cls, value: str) -> str:
+        if not (name := value.removeprefix("eval/")):
+            raise ValueError("must name a metric, such as eval/loss.")
+        return f"eval/{name}"
+
+
+class Checkpointing(Section):
+    """`every` is `None` when the only checkpoint is the one at the end."""
+
+    every: _Every = Interval(count=600.0, unit="seconds")
+    keep: Count = 3
+    keep_steps: OneOrMore[Count] = ()
+    best: Best | None = None
+
+    @field_validator("keep_steps")
+    @classmethod
+    def _in_order(cls, value: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(sorted(set(value)))
+
+    @field_validator("best", mode="before")
+    @classmethod
+    def _false_is_none(cls, value: Any) -> Any:
+        return None if str(value).lower() in ("false", "no", "off") else value
+
+
+class Evaluation(Section):
+    """`every` is `None` when the only evaluation is the one at the end."""
+
+    every: _Every = None
+    patience: Count | None = None
+
+    @field_validator("every")
+    @classmethod
+    def _not_timed(cls, value: Interval | None) -> Interval | None:
+        if value is not None and value.unit == "seconds":
+            raise ValueError(
+                "must be steps (100) or epochs (2 epochs), so that results do not depend on a machine's speed."
+            )
+        return value
+
+    @field_validator("patience")
+    @classmethod
+    def _has_evaluations(cls, value: int | None, info: ValidationInfo) -> int | None:
+        if value is not None and info.data.get("every", True) is None:
+            raise ValueError("there are no evaluations to count. Set evaluate.every too.")
+        return value
