@@ -22,7 +22,7 @@ __all__ = ["LrSchedule", "LrSchedulerRecordItem"]
 
 @dataclass(frozen=True)
 class LrSchedule:
-    """A schedule for one run. `horizon` is the run's length at first launch, which `num_iters` defaults to."""
+    """A schedule for one run. An absent `num_iters` runs to `horizon`, its length at first launch."""
 
     spec: Schedule
     horizon: int

@@ -8,9 +8,11 @@ from orchestrator.spec.batching import (
     MicroBatching,
     NoBatching,
 )
+from orchestrator.spec.changes import Change, compare_jobs
 from orchestrator.spec.enums import MlBatchingKind, StepMarkerLocation, TrainingSchedulerBackend
 from orchestrator.spec.first_weights import InitFrom, Rule
 from orchestrator.spec.job import Data, Job, Parallel, Ranks, Recovery, Resources, Runtime
+from orchestrator.spec.loading import JobFile, amend_job, load_job
 from orchestrator.spec.optimizer import Optimizer
 from orchestrator.spec.periodic import Best, Checkpointing, Evaluation, Interval
 from orchestrator.spec.records import LrSchedulerRecordItem
@@ -28,6 +30,7 @@ __all__ = [
     "AdaptiveBatching",
     "Batching",
     "Best",
+    "Change",
     "Checkpointing",
     "ComposedSchedule",
     "ConstantSchedule",
@@ -40,6 +43,7 @@ __all__ = [
     "InitFrom",
     "Interval",
     "Job",
+    "JobFile",
     "LinearSchedule",
     "LrSchedulerRecordItem",
     "MicroBatching",
@@ -56,4 +60,7 @@ __all__ = [
     "Schedule",
     "StepMarkerLocation",
     "TrainingSchedulerBackend",
+    "amend_job",
+    "compare_jobs",
+    "load_job",
 ]

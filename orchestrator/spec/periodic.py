@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, field_validator, model_validator
 
 from orchestrator.spec.scalars import (
     Count,
     OneOrMore,
     Text,
     one_of,
+    read_flag,
     read_seconds,
     read_whole,
     refuse_comma,
@@ -63,8 +64,16 @@ class Best(Section):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        if value is True or isinstance(value, str):
-            value = {} if str(value).lower() in ("true", "yes", "on") else {"metric": value}
+        if not isinstance(value, bool | str):
+            return value
+        try:
+            return {} if read_flag(value) else None
+        except ValueError:
+            return {"metric": value}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _losses_fall(cls, value: Any) -> Any:
         if isinstance(value, Mapping) and value.get("mode") is None:
             is_loss = str(value.get("metric") or "loss").lower().endswith("loss")
             return {**value, "mode": "min"} if is_loss else value
@@ -93,8 +102,8 @@ class Checkpointing(Section):
 
     @field_validator("best", mode="before")
     @classmethod
-    def _false_is_none(cls, value: Any) -> Any:
-        return None if str(value).lower() in ("false", "no", "off") else value
+    def _spelled_out(cls, value: Any) -> Any:
+        return Best.expand(value)  # Here, because `false` stands for no section at all.
 
 
 class Evaluation(Section):
@@ -107,9 +116,7 @@ class Evaluation(Section):
     @classmethod
     def _not_timed(cls, value: Interval | None) -> Interval | None:
         if value is not None and value.unit == "seconds":
-            raise ValueError(
-                "must be steps (100) or epochs (2 epochs), so that results do not depend on a machine's speed."
-            )
+            raise ValueError("must be steps (100) or epochs (2 epochs), so that no result depends on timing.")
         return value
 
     @field_validator("patience")

@@ -1,0 +1,88 @@
+"""How two jobs differ, and what each difference means for a run that is under way."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from orchestrator.spec.job import Job
+from orchestrator.value import Value
+
+Effect = Literal["none", "learning", "forbidden"]
+
+# The longest matching name decides.
+_EFFECTS: dict[str, Effect] = {
+    "name": "forbidden",
+    "recipe": "learning",
+    "params": "learning",
+    "seed": "forbidden",
+    "epochs": "learning",
+    "steps": "learning",
+    "backend": "none",
+    "ranks": "none",
+    "resources": "none",
+    "batching": "learning",
+    "batching.kind": "forbidden",
+    "batching.shuffle": "forbidden",
+    "batching.drop_last": "forbidden",
+    "data": "none",
+    "optimizer": "learning",
+    "optimizer.kind": "forbidden",
+    "schedule": "learning",
+    "precision": "learning",
+    "compile": "learning",
+    "exact": "none",
+    "init_from": "forbidden",
+    "parallel": "none",
+    "checkpoint": "none",
+    "evaluate.every": "none",
+    "evaluate.patience": "learning",
+    "recovery": "none",
+    "step_marker": "none",
+    "env": "none",
+    "secrets": "none",
+    "runtime": "none",
+    "storage": "none",
+}
+
+
+class Change(Value):
+    """One setting that differs. A value of `None` was not set.
+
+    `learning` changes the weights to come, so only `resume --set` may ask for it. `forbidden` would
+    make the saved state meaningless.
+    """
+
+    setting: str
+    old: Any
+    new: Any
+    effect: Effect
+
+    def __str__(self) -> str:
+        return f"{self.setting}: {_write(self.old)} -> {_write(self.new)}"
+
+
+def compare_jobs(old: Job, new: Job) -> list[Change]:
+    return list(_compare((), json.loads(old.model_dump_json()), json.loads(new.model_dump_json())))
+
+
+def _compare(keys: tuple[str, ...], old: Any, new: Any) -> Iterator[Change]:
+    # As text, because Python holds true and 1 equal and a recipe may not.
+    if json.dumps(old, sort_keys=True) == json.dumps(new, sort_keys=True):
+        return
+    if isinstance(old, dict) and isinstance(new, dict) and not _null_param_differs(keys, old, new):
+        for key in old | new:
+            yield from _compare((*keys, key), old.get(key), new.get(key))
+    else:
+        effect = _EFFECTS.get(".".join(keys[:2])) or _EFFECTS[keys[0]]
+        yield Change(setting=".".join(keys), old=old, new=new, effect=effect)
+
+
+def _null_param_differs(keys: tuple[str, ...], old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Passing a recipe `None` is not the same as passing nothing, which only the whole mapping shows."""
+    return keys[:1] == ("params",) and any((old | new)[key] is None for key in old.keys() ^ new.keys())
+
+
+def _write(value: Any) -> str:
+    if isinstance(value, str) and value.isprintable() and value.strip():
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,134 @@
+"""From a file, a mapping or a stored job, with overrides, to a `Job` that knows where it was written."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from orchestrator.errors import InputError
+from orchestrator.spec.document import Document, Unreadable
+from orchestrator.spec.job import Job
+from orchestrator.spec.overrides import Override, Overrides, apply_overrides, read_overrides, split_setting
+from orchestrator.spec.problems import explain, show
+
+MOST_BYTES = 1 << 20
+MOST_PROBLEMS = 30
+_NEEDS = "A job needs at least name, recipe and steps, each written as key: value."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where each setting was written."""
+
+    file: str = ""
+    lines: Mapping[str, int] = field(default_factory=dict)
+    overrides: tuple[Override, ...] = ()
+
+    def find(self, setting: str) -> tuple[int, str]:
+        """The line (0 if there is none) and the place of a setting, or else of the section around it."""
+        keys = split_setting(setting)
+        for depth in range(len(keys), 0, -1):
+            for override in reversed(self.overrides):
+                if override.touches(keys[:depth]):
+                    return 0, f"{override.place}: "
+            if line := self.lines.get(".".join(keys[:depth])):
+                return line, f"{self.file}:{line}: "
+        return 0, f"{self.file}: " if self.file else ""
+
+
+@dataclass(frozen=True)
+class JobFile:
+    """A job, and the absolute folder that its relative paths start from."""
+
+    job: Job
+    folder: Path
+    origin: Origin = field(default_factory=Origin, compare=False, repr=False)
+
+    def locate(self, error: InputError) -> InputError:
+        """The error with the place of its setting in front. Locating the result again changes nothing."""
+        if error.setting is None:
+            return error
+        return InputError(f"{self.origin.find(error.setting)[1]}{error}")
+
+
+def load_job(source: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> JobFile:
+    """Reads a YAML or JSON file, or a mapping whose paths start from the working directory.
+
+    Raises one `InputError` with a line for each problem.
+    """
+    if isinstance(source, Mapping):
+        return _resolve(source, Path.cwd(), overrides, Origin())
+    path = Path(source)
+    try:
+        document = Document(_read_text(path))
+    except Unreadable as error:
+        raise _refusal([f"{path}:{error.line}: {error}"]) from None
+    if document.data is None:
+        raise _refusal([f"{path}: The file is empty. {_NEEDS}"])
+    if not isinstance(document.data, dict):
+        raise _refusal([f"{path}: The file holds {show(document.data)}, not settings. {_NEEDS}"])
+    found = [(line, f"{path}:{line}: {message}") for line, message in document.problems]
+    return _resolve(document.data, path.parent.resolve(), overrides, Origin(str(path), document.lines), found)
+
+
+def amend_job(job: Job, folder: Path, overrides: Overrides) -> JobFile:
+    """Applies overrides to a stored job, with the result that they would have on its file."""
+    return _resolve(job.model_dump(), folder, overrides, Origin())
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
+    except FileNotFoundError:
+        raise _refusal([f"{path}: There is no such job file. Check the path."]) from None
+    except IsADirectoryError:
+        raise _refusal(
+            [f"{path}: That is a folder. Name the job file, such as {path / 'job.yaml'}."]
+        ) from None
+    except OSError as error:
+        raise _refusal([f"{path}: The job file cannot be read: {error.strerror}."]) from None
+    if len(raw) > MOST_BYTES:
+        raise _refusal([f"{path}: The file is over 1 MiB. Keep data in a file that the recipe reads."])
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        byte = error.object[error.start]
+        raise Unreadable(line, f"The file is not UTF-8 text (byte 0x{byte:02x}). Save it as UTF-8.") from None
+
+
+def _resolve(
+    data: Mapping[str, Any],
+    folder: Path,
+    overrides: Overrides,
+    origin: Origin,
+    found: Iterable[tuple[int, str]] = (),
+) -> JobFile:
+    read, unread = read_overrides(overrides)
+    data, unfit = apply_overrides(data, read)
+    origin = Origin(origin.file, origin.lines, tuple(read))
+    problems = [*found, *((0, problem) for problem in unread + unfit)]
+    try:
+        job = Job.model_validate(data)
+    except ValidationError as error:
+        for problem in explain(error, data):
+            line, place = origin.find(problem.setting or "")
+            problems.append((line, f"{place}{problem}"))
+    if problems:
+        raise _refusal(message for _, message in sorted(problems, key=lambda problem: problem[0]))
+    return JobFile(job, folder, origin)
+
+
+def _refusal(problems: Iterable[str]) -> InputError:
+    lines = list(dict.fromkeys(problems))
+    if len(lines) > MOST_PROBLEMS:
+        lines[MOST_PROBLEMS:] = [f"There are {len(lines) - MOST_PROBLEMS} more problems."]
+    return InputError("\n".join(map(_printable, lines)))
+
+
+def _printable(text: str) -> str:
+    """Spells out what a terminal would obey or hide, such as an escape or a no-break space in a key."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
