@@ -1,0 +1,62 @@
+"""The `adaptive` kind: a batch that follows the gradient noise scale."""
+
+from orchestrator.batching.batcher import Draw, SampleOrder
+from orchestrator.batching.noise import GradientNorms, Noise, estimate_noise
+from orchestrator.batching.position import Adaptation, Position
+from orchestrator.batching.sized import SizedBatcher
+from orchestrator.errors import InputError
+from orchestrator.spec import AdaptiveBatching
+
+# Each change moves the LR and discards prefetched data, so it waits for this many fresh estimates.
+_ESTIMATES_PER_CHANGE = 16
+
+
+class AdaptiveBatcher(SizedBatcher):
+    wants_norms = True
+
+    def __init__(self, spec: AdaptiveBatching, order: SampleOrder) -> None:
+        if spec.size < 2 * spec.micro_size:
+            raise InputError(
+                f"batching.size is {spec.size}, but measuring gradient noise takes two micro-batches of "
+                f"{spec.micro_size}. Raise it to {2 * spec.micro_size} or lower batching.micro_size.",
+                setting="batching.size",
+            )
+        super().__init__(spec, order, spec.size, spec.micro_size)
+        # Past the dataset's length, only the LR would grow.
+        self._max_size = min(spec.max_size, order.length)
+
+    def observe(self, draw: Draw, gradients: GradientNorms) -> Position:
+        estimate = estimate_noise(gradients, samples=sum(map(len, draw.micro_batches)))
+        if estimate is None:
+            return draw.after
+        before = draw.after.adaptation or Adaptation()
+        noise, estimates = before.noise.smoothed(estimate), before.estimates + 1
+        size = self._size_at(draw.after)
+        wanted = self._fit(_follow(noise, size)) if estimates >= _ESTIMATES_PER_CHANGE else size
+        adaptation = Adaptation(
+            noise=noise,
+            grown_size=wanted if wanted > self._size else None,
+            estimates=estimates if wanted == size else 0,
+        )
+        # Under drop_last, a larger batch may no longer fit in what the epoch has left.
+        return self._settle(draw.after.model_copy(update={"adaptation": adaptation}))
+
+    def _size_at(self, position: Position) -> int:
+        grown_size = position.adaptation.grown_size if position.adaptation else None
+        # Fitted again, since a resumed run may have other limits than the one that chose it.
+        return self._fit(grown_size or self._size)
+
+    def _fit(self, wanted: int) -> int:
+        """`size`, plus the whole micro-batches that stay within `wanted` and `max_size`."""
+        room = max(min(wanted, self._max_size) - self._size, 0)
+        return self._size + room - room % self._micro_size
+
+
+def _follow(noise: Noise, size: int) -> int:
+    """Double or halve a batch that is off by more than that. Undoing it takes the same factor again."""
+    if noise.scale is None:
+        # Noise that drowns the signal means a scale too large to measure at this batch size.
+        return size * 2 if noise.variance > 0 else size
+    if noise.scale > size * 2:
+        return size * 2
+    return size // 2 if noise.scale < size / 2 else size

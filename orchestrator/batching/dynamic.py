@@ -1,0 +1,163 @@
+"""The `dynamic` kind: an epoch's order is read a window at a time, and each window is packed by length."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.batching.batcher import Batcher, Draw, MicroBatch, SampleOrder
+from orchestrator.batching.packing import pack_in_order, pack_similar
+from orchestrator.batching.permutation import permute
+from orchestrator.batching.position import OpenWindow, Position
+from orchestrator.batching.sized import divide_up
+from orchestrator.errors import InputError
+from orchestrator.spec import DynamicBatching
+
+SampleLength = Callable[[int, int], int]
+"""A sample's length, given the epoch (which seeds its augmentation) and its index."""
+
+# A window ends at whichever comes first. More budgets pad less, and delay the first step more.
+_WINDOW_BUDGETS = 128
+_WINDOW_SAMPLES = 65_536
+# How far a prefetcher can run ahead of the trainer before a length is asked for twice.
+_CACHED_STEPS = 128
+
+
+@dataclass(frozen=True)
+class _Window:
+    indices: NDArray[np.int64]
+    """Its samples, in the epoch's order."""
+    turns: NDArray[np.int64]
+    """For each sample, the number of its micro-batch in training order."""
+    micro_batch_count: int
+    full: bool
+    """Whether it was read from its start under this budget, rather than to a saved size."""
+
+
+class DynamicBatcher(Batcher):
+    def __init__(
+        self, spec: DynamicBatching, order: SampleOrder, splits: int, sample_length: SampleLength
+    ) -> None:
+        super().__init__(spec, order)
+        self._max_tokens = spec.max_tokens
+        self._splits = splits
+        self._sample_length = sample_length
+        self._windows: dict[tuple[int, int], _Window] = {}
+
+    def steps_per_epoch(self) -> int:
+        self.draw(self.start())  # Refuses a dataset that cannot fill a step.
+        window = self._window_at(self.start())
+        count = divide_up(window.micro_batch_count * self._order.length, len(window.indices))
+        return max(count // self._splits, 1) if self._drop_last else divide_up(count, self._splits)
+
+    def in_order(self) -> Iterator[MicroBatch]:
+        lengths = (self._measure(0, index) for index in range(self._order.length))
+        return pack_in_order(lengths, self._max_tokens)
+
+    def _draw(self, position: Position) -> Draw:
+        if not self._has_step(position):
+            position = position.next_epoch()
+            if not self._has_step(position):
+                raise InputError(
+                    f"With batching.max_tokens at {self._max_tokens}, the dataset fills fewer than the "
+                    f"{self._splits} micro-batches of one step, so drop_last would drop them all. "
+                    "Lower batching.max_tokens or set batching.drop_last to false.",
+                    setting="batching.max_tokens",
+                )
+        micro_batches, positions = zip(*islice(self._remaining(position), self._splits), strict=True)
+        after = positions[-1]
+        # Without drop_last, the offset alone tells whether the epoch goes on, and no window is read early.
+        goes_on = self._has_step(after) if self._drop_last else after.offset < self._order.length
+        return Draw(position.epoch, micro_batches, after if goes_on else after.next_epoch())
+
+    def _has_step(self, position: Position) -> bool:
+        needed = self._splits if self._drop_last else 1
+        return len(list(islice(self._remaining(position), needed))) == needed
+
+    def _remaining(self, position: Position) -> Iterator[tuple[MicroBatch, Position]]:
+        """The rest of the epoch's micro-batches, each with the position after it."""
+        while position.offset < self._order.length:
+            window = self._window_at(position)
+            size = len(window.indices)
+            taken = np.zeros(size, dtype=np.bool_)
+            if position.window:
+                taken |= np.unpackbits(np.frombuffer(position.window.taken, np.uint8), count=size) == 1
+            end = position.moved_to(position.offset + size)
+            for turn in np.flatnonzero(np.bincount(window.turns[~taken])):
+                # Only part of a micro-batch is left when the window was begun under another budget.
+                left = (window.turns == turn) & ~taken
+                taken |= left
+                progress = OpenWindow(size=size, taken=np.packbits(taken).tobytes())
+                after = end if taken.all() else position.moved_to(position.offset, progress)
+                yield tuple(window.indices[left].tolist()), after
+            position = end
+
+    def _window_at(self, position: Position) -> _Window:
+        place = (position.epoch, position.offset)
+        window = self._windows.get(place)
+        if window is None or not self._is_window_at(window, position):
+            self._forget_old_windows()
+            window = self._windows[place] = self._read_window(position)
+        return window
+
+    def _is_window_at(self, window: _Window, position: Position) -> bool:
+        """Whether reading again would end at the same sample. It may not, after a change of budget."""
+        if position.window is None:
+            return window.full
+        return len(window.indices) == min(position.window.size, self._order.length - position.offset)
+
+    def _forget_old_windows(self) -> None:
+        """Keep the newest windows that cover `_CACHED_STEPS`."""
+        newer = 0
+        for place, window in reversed(list(self._windows.items())):
+            if newer >= _CACHED_STEPS * self._splits:
+                del self._windows[place]
+            newer += window.micro_batch_count
+
+    def _read_window(self, position: Position) -> _Window:
+        # An open window keeps the size that it was begun with, whatever the budget is now.
+        limit = position.window.size if position.window else _WINDOW_SAMPLES
+        indices: list[int] = []
+        lengths: list[int] = []
+        tokens = 0
+        for index in islice(self._order.walk(position.epoch, position.offset), limit):
+            indices.append(index)
+            lengths.append(self._measure(position.epoch, index))
+            tokens += lengths[-1]
+            if position.window is None and tokens >= _WINDOW_BUDGETS * self._max_tokens:
+                break
+        groups = self._arrange(pack_similar(lengths, self._max_tokens), position)
+        turns = np.empty(len(indices), dtype=np.int64)
+        for turn, group in enumerate(groups):
+            turns[group] = turn
+        return _Window(np.array(indices), turns, len(groups), full=position.window is None)
+
+    def _arrange(self, groups: list[list[int]], position: Position) -> list[list[int]]:
+        """Undo the sort by length, which would otherwise show as a sawtooth in the loss."""
+        if not self._order.shuffle:
+            return sorted(groups, key=lambda group: group[len(group) // 2])
+        key = f"micro-batches {self._order.seed} {position.epoch} {position.offset}"
+        return [groups[number] for number in permute(key, len(groups), range(len(groups)))]
+
+    def _measure(self, epoch: int, index: int) -> int:
+        answer = self._sample_length(epoch, index)
+        try:
+            length = operator.index(answer)  # NumPy's and torch's integers pass too.
+        except TypeError:
+            length = -1
+        if length < 0:
+            raise InputError(
+                f"sample_length gave {answer!r} for sample {index}. Return an int of 0 or more.",
+                setting="recipe",
+            )
+        if length > self._max_tokens:
+            raise InputError(
+                f"Sample {index} has length {length}, over batching.max_tokens of {self._max_tokens}. "
+                "Raise batching.max_tokens, or shorten or leave out the sample.",
+                setting="batching.max_tokens",
+            )
+        # An empty sample still takes a row, and counting it keeps micro-batches bounded.
+        return max(length, 1)

@@ -1,0 +1,68 @@
+"""From a job's `batching` settings to a batcher, and what the plan needs to know without one.
+
+Throughout, `splits` is the run's default, which applies where the settings give none.
+"""
+
+from orchestrator.batching.adaptive import AdaptiveBatcher
+from orchestrator.batching.batcher import Batcher, SampleOrder
+from orchestrator.batching.dynamic import DynamicBatcher, SampleLength
+from orchestrator.batching.sized import FixedBatcher, SizedBatcher, divide_up
+from orchestrator.errors import InputError
+from orchestrator.spec import (
+    AdaptiveBatching,
+    Batching,
+    DynamicBatching,
+    FixedBatching,
+    MicroBatching,
+    NoBatching,
+)
+
+
+def make_batcher(
+    spec: Batching, *, seed: int, length: int, splits: int, sample_length: SampleLength | None = None
+) -> Batcher:
+    """A batcher over `length` samples. It reads nothing yet, and only `dynamic` needs `sample_length`."""
+    order = SampleOrder(seed, length, spec.shuffle)
+    match spec:
+        case NoBatching():
+            return SizedBatcher(spec, order, spec.size, micro_size=1)
+        case FixedBatching():
+            return FixedBatcher(spec, order, spec.size, spec.splits or splits)
+        case MicroBatching():
+            return SizedBatcher(spec, order, spec.size, spec.micro_size)
+        case AdaptiveBatching():
+            return AdaptiveBatcher(spec, order)
+        case DynamicBatching():
+            if sample_length is None:
+                raise InputError(
+                    "batching.kind is dynamic, which needs each sample's length. "
+                    "Add sample_length(sample) to the recipe, or choose another kind.",
+                    setting="batching.kind",
+                )
+            return DynamicBatcher(spec, order, spec.splits or splits, sample_length)
+
+
+def most_ranks(spec: Batching, splits: int) -> int:
+    """The micro-batches in a full step (for `adaptive`, the smallest): the most ranks that can share it."""
+    match spec:
+        case NoBatching():
+            return spec.size
+        case FixedBatching():
+            return min(spec.splits or splits, spec.size)
+        case MicroBatching() | AdaptiveBatching():
+            return divide_up(spec.size, spec.micro_size)
+        case DynamicBatching():
+            return spec.splits or splits
+
+
+def micro_batch_setting(spec: Batching) -> str:
+    """What to change when a micro-batch does not fit in memory, as a clause in the imperative."""
+    match spec:
+        case NoBatching():
+            return "use smaller samples or a smaller model, since each micro-batch is already one sample"
+        case FixedBatching():
+            return "raise batching.splits or lower batching.size"
+        case MicroBatching() | AdaptiveBatching():
+            return "lower batching.micro_size"
+        case DynamicBatching():
+            return "lower batching.max_tokens"

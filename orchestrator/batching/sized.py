@@ -1,0 +1,74 @@
+"""The kinds whose step is a number of samples: `none`, `fixed` and `micro-batch`."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from orchestrator.batching.batcher import Batcher, Draw, MicroBatch, SampleOrder
+from orchestrator.batching.position import Position
+from orchestrator.errors import InputError
+from orchestrator.spec import Batching
+
+
+def divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+class SizedBatcher(Batcher):
+    """Steps of `size` samples in micro-batches of `micro_size`, the last of which takes what is left."""
+
+    def __init__(self, spec: Batching, order: SampleOrder, size: int, micro_size: int) -> None:
+        super().__init__(spec, order)
+        self._size = size
+        self._micro_size = min(micro_size, size)
+
+    def steps_per_epoch(self) -> int:
+        self._require_a_step()
+        length = self._order.length
+        return length // self._size if self._drop_last else divide_up(length, self._size)
+
+    def in_order(self) -> Iterator[MicroBatch]:
+        samples = range(self._order.length)
+        for start in samples[:: self._micro_size]:
+            yield tuple(samples[start : start + self._micro_size])
+
+    def _draw(self, position: Position) -> Draw:
+        self._require_a_step()
+        position = self._settle(position)
+        size = self._size_at(position)
+        samples = tuple(self._order.indices(position.epoch, position.offset, size))
+        after = self._settle(position.moved_to(position.offset + len(samples)))
+        return Draw(position.epoch, self._cut(samples), after, growth=size / self._size)
+
+    def _size_at(self, position: Position) -> int:
+        return self._size
+
+    def _cut(self, samples: tuple[int, ...]) -> tuple[MicroBatch, ...]:
+        starts = range(0, len(samples), self._micro_size)
+        return tuple(samples[start : start + self._micro_size] for start in starts)
+
+    def _settle(self, position: Position) -> Position:
+        """`position`, or the next epoch's start if this one has no step left."""
+        needed = self._size_at(position) if self._drop_last else 1
+        return position if position.offset + needed <= self._order.length else position.next_epoch()
+
+    def _require_a_step(self) -> None:
+        if self._drop_last and self._order.length < self._size:
+            raise InputError(
+                f"batching.size is {self._size} and the dataset has {self._order.length} samples, so "
+                "drop_last would drop them all. Lower batching.size or set batching.drop_last to false.",
+                setting="batching.size",
+            )
+
+
+class FixedBatcher(SizedBatcher):
+    """Steps of `size` samples in `splits` micro-batches that differ by at most one sample."""
+
+    def __init__(self, spec: Batching, order: SampleOrder, size: int, splits: int) -> None:
+        super().__init__(spec, order, size, micro_size=divide_up(size, splits))
+        self._splits = min(splits, size)
+
+    def _cut(self, samples: tuple[int, ...]) -> tuple[MicroBatch, ...]:
+        # A short step gets fewer micro-batches rather than tiny ones, which BatchNorm may refuse.
+        count = divide_up(len(samples) * self._splits, self._size)
+        edges = (divide_up(len(samples) * number, count) for number in range(count + 1))
+        return tuple(samples[start:stop] for start, stop in pairwise(edges))
