@@ -1,5 +1,6 @@
 """Which part of which tensor a rank reads, and which bytes hold it. Pure arithmetic: no torch, no I/O."""
 
+from orchestrator.placement.globs import split_layer
 from orchestrator.placement.reads import PieceRead, piece_reads
 from orchestrator.placement.resolved import (
     Materialize,
@@ -8,6 +9,7 @@ from orchestrator.placement.resolved import (
     Selection,
     TensorSelection,
 )
+from orchestrator.placement.rules import PlacedTensor, place_built, place_loaded
 from orchestrator.placement.stored import (
     ModelTensor,
     Piece,
@@ -23,6 +25,7 @@ __all__ = [
     "Omit",
     "Piece",
     "PieceRead",
+    "PlacedTensor",
     "ResolvedTensorPlacement",
     "Selection",
     "StoredTensor",
@@ -31,4 +34,7 @@ __all__ = [
     "WeightLocation",
     "WeightSource",
     "piece_reads",
+    "place_built",
+    "place_loaded",
+    "split_layer",
 ]

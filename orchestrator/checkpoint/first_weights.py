@@ -1,0 +1,38 @@
+"""Fill a new model from `init_from`, reading what the rank's plan says and no more."""
+
+from collections.abc import Mapping
+
+import torch
+
+from orchestrator.checkpoint.sources import open_folder
+from orchestrator.checkpoint.tensorfile import read_placed
+from orchestrator.checkpoint.tensors import from_bytes
+from orchestrator.errors import InputError
+from orchestrator.placement import TensorInfo
+from orchestrator.planning import RankPlan
+
+
+@torch.no_grad()
+def load_first_weights(targets: Mapping[str, torch.Tensor], plan: RankPlan) -> int:
+    """Copy into the targets, given by canonical name, one tensor at a time. Returns the bytes read."""
+    if plan.source is None:
+        return 0
+    files = open_folder(plan.source)
+    bytes_read = 0
+    for tensor in plan.tensors:
+        if tensor.stored is None:
+            continue
+        target = targets.get(tensor.name)
+        # copy_ would broadcast over a model that came out differently from the one planned for.
+        if target is None or tuple(target.shape) != tensor.placement.shape_in(tensor.stored.shape):
+            raise InputError(
+                f"Rank {plan.rank} built a model whose {tensor.name!r} is not as planned. "
+                "The recipe's model() must give the same tensors each time.",
+                setting="recipe",
+            )
+        for piece in tensor.stored.pieces:
+            files.prepare(piece.file)
+        data = read_placed(tensor.stored, tensor.placement, files.read_range)
+        target.copy_(from_bytes(data, TensorInfo(dtype=tensor.stored.dtype, shape=tuple(target.shape))))
+        bytes_read += len(data)
+    return bytes_read

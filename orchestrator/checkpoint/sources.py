@@ -1,0 +1,197 @@
+"""Find first weights on a disk, at a URL or on the Hugging Face hub, and read their headers."""
+
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote, unquote, urlsplit
+
+from pydantic import BaseModel, ValidationError
+
+from orchestrator.checkpoint.tensorfile import MAX_HEADER_BYTES, read_header
+from orchestrator.errors import InputError
+from orchestrator.placement import StoredTensor, WeightLocation, WeightSource
+
+_HUB = "hf://"
+_WEB = ("http://", "https://")
+_USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
+
+
+class Folder:
+    """The files of a source, here on a disk. Clients for the other kinds load only when used."""
+
+    def __init__(self, location: WeightLocation) -> None:
+        self.location = location
+
+    def size(self, file: str) -> int:
+        """FileNotFoundError if there is no such file."""
+        return Path(self.location.root, file).stat().st_size
+
+    def read_range(self, file: str, start: int, stop: int) -> bytes:
+        return _read_file(Path(self.location.root, file), start, stop)
+
+    def prepare(self, file: str) -> None:
+        """Called before reading more of a file than its header."""
+
+
+class _WebFolder(Folder):
+    def __init__(self, location: WeightLocation) -> None:
+        from fsspec.implementations.http import HTTPFileSystem
+
+        super().__init__(location)
+        # Encoding a URL again would spoil its signature, and aiohttp ignores proxy variables by default.
+        self._web = HTTPFileSystem(encoded=True, client_kwargs={"trust_env": True})
+
+    def size(self, file: str) -> int:
+        try:
+            size: int | None = self._web.size(self._url(file))
+        except FileNotFoundError as error:
+            # fsspec reports a refused connection or a 403 this way too.
+            if error.__cause__ is None or getattr(error.__cause__, "status", None) == 404:
+                raise
+            raise OSError(str(error.__cause__)) from error
+        if size is None:
+            raise InputError(f"The server does not tell the size of {file}. Download it and give its path.")
+        return size
+
+    def read_range(self, file: str, start: int, stop: int) -> bytes:
+        data: bytes = self._web.cat_file(self._url(file), start, stop)
+        if len(data) > stop - start:
+            raise InputError(f"The server of {file} ignores byte ranges. Download it and give its path.")
+        return data
+
+    def _url(self, file: str) -> str:
+        return f"{self.location.root}/{quote(file)}?{self.location.query}".removesuffix("?")
+
+
+class _HubFolder(Folder):
+    """Headers come by range. Weights go through the hub's cache, which ranks and later runs share."""
+
+    def __init__(self, location: WeightLocation) -> None:
+        import huggingface_hub
+
+        super().__init__(location)
+        self._hub = huggingface_hub
+        self._model = location.root.removeprefix(_HUB)
+        self._downloaded: dict[str, Path] = {}
+
+    def size(self, file: str) -> int:
+        cached = self._hub.try_to_load_from_cache(self._model, file, revision=self.location.revision)
+        if isinstance(cached, str):
+            self._downloaded[file] = Path(cached)
+            return Path(cached).stat().st_size
+        if self._hub.is_offline_mode():
+            raise FileNotFoundError(f"HF_HUB_OFFLINE is set, and the hub's cache has no {file}")
+        return int(self._hub.HfFileSystem().size(self._path(file)))
+
+    def read_range(self, file: str, start: int, stop: int) -> bytes:
+        if file in self._downloaded:
+            return _read_file(self._downloaded[file], start, stop)
+        with self._hub.HfFileSystem().open(self._path(file), "rb", cache_type="none") as remote:
+            remote.seek(start)
+            return bytes(remote.read(stop - start))
+
+    def prepare(self, file: str) -> None:
+        if file not in self._downloaded:
+            path = self._hub.hf_hub_download(self._model, file, revision=self.location.revision)
+            self._downloaded[file] = Path(path)
+
+    def _path(self, file: str) -> str:
+        return f"{self._model}@{self.location.revision}/{file}"
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+def open_folder(location: WeightLocation) -> Folder:
+    if location.root.startswith(_HUB):
+        return _HubFolder(location)
+    return _WebFolder(location) if location.root.startswith(_WEB) else Folder(location)
+
+
+def describe_source(source: str, folder: Path) -> WeightSource:
+    """Where each tensor of `source` lies. Reads headers only; a relative path starts from `folder`."""
+    try:
+        location, candidates = _locate(source, folder)
+        files = open_folder(location)
+        file, size = _first_present(files, candidates)
+        if file.endswith(".json"):
+            return WeightSource(location=location, tensors=_read_index(files, file, size))
+        return WeightSource(location=location, tensors=read_header(file, size, files.read_range))
+    except Exception as error:  # The disk, aiohttp and the hub's client share no narrower base.
+        raise InputError(f"Cannot use {source}: {error}", setting="init_from.source") from error
+
+
+def _locate(source: str, folder: Path) -> tuple[WeightLocation, tuple[str, ...]]:
+    """The source's folder, and the files to look for in it, best first."""
+    if source.startswith(_HUB):
+        from huggingface_hub import resolve_revision
+
+        model, _, revision = source.removeprefix(_HUB).partition("@")
+        commit = resolve_revision(model, revision=revision or None).resolved
+        return WeightLocation(root=_HUB + model, revision=commit), _USUAL_FILES
+    if source.startswith(_WEB):
+        url = urlsplit(source)
+        parent, _, name = url.path.rpartition("/")
+        root = f"{url.scheme}://{url.netloc}{quote(parent, safe='/%:@+=,')}"
+        return WeightLocation(root=root, query=url.query), (unquote(name),) if name else _USUAL_FILES
+    if "://" in source:
+        raise InputError("give a path, an http(s) URL or hf://org/model.")
+    # Not resolved, because a file in the hub's cache is a link to a blob with no siblings.
+    path = (folder / Path(source).expanduser()).absolute()
+    if path.is_dir():
+        return WeightLocation(root=str(path)), (*_USUAL_FILES, *_only_weights_in(path))
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Correct the path; a hub model is written hf://org/model.")
+    return WeightLocation(root=str(path.parent)), (path.name,)
+
+
+def _only_weights_in(folder: Path) -> tuple[str, ...]:
+    found = list(folder.glob("*.safetensors.index.json")) or list(folder.glob("*.safetensors"))
+    return (found[0].name,) if len(found) == 1 else ()
+
+
+def _first_present(files: Folder, candidates: tuple[str, ...]) -> tuple[str, int]:
+    reasons = []
+    for file in candidates:
+        try:
+            return file, files.size(file)
+        except FileNotFoundError as error:
+            reasons.append(error)
+    raise InputError(
+        f"found no {' or '.join(candidates)} ({reasons[0]}). Name a safetensors file or its index; "
+        "pickled weights (.bin, .pt) must be converted first."
+    )
+
+
+def _read_index(files: Folder, index: str, size: int) -> dict[str, StoredTensor]:
+    if size > MAX_HEADER_BYTES:
+        raise InputError(f"{index} has {size:,} bytes, and an index may have {MAX_HEADER_BYTES:,}.")
+    files.prepare(index)
+    try:
+        weight_map = _Index.model_validate_json(files.read_range(index, 0, size)).weight_map
+    except ValidationError as error:
+        raise InputError(
+            f"{index} is not a safetensors index, whose weight_map gives each tensor's file: "
+            f"{error.errors()[0]['msg']}."
+        ) from error
+    headers = {file: _read_listed(files, index, file) for file in dict.fromkeys(weight_map.values())}
+    for name, file in weight_map.items():
+        if name not in headers[file]:
+            raise InputError(f"{index} puts {name!r} in {file}, which lacks it. Copy or download both again.")
+    return {name: headers[file][name] for name, file in weight_map.items()}
+
+
+def _read_listed(files: Folder, index: str, file: str) -> dict[str, StoredTensor]:
+    path = PurePosixPath(file)
+    if path.is_absolute() or ".." in path.parts or not file.isprintable():
+        raise InputError(f"{index} points to {file!r}, outside its folder. Keep the files beside the index.")
+    try:
+        size = files.size(file)
+    except FileNotFoundError as error:
+        raise InputError(f"{index} lists {file}, which is missing ({error}). Copy or download it.") from error
+    return read_header(file, size, files.read_range)
+
+
+def _read_file(path: Path, start: int, stop: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)

@@ -1,0 +1,27 @@
+"""Shell-style patterns over tensor names, in which `*` also crosses dots."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+
+def compile_glob(glob: str) -> re.Pattern[str]:
+    """A pattern for `fullmatch`, with a group for each `*`."""
+    # translate() ends in a two-character anchor, which cannot stay in the middle.
+    return re.compile("(.*?)".join(fnmatch.translate(part)[:-2] for part in glob.split("*")))
+
+
+def carry_over(match: re.Match[str], template: str) -> str:
+    """The template, with each `*` replaced by what the same `*` of the glob matched."""
+    first, *rest = template.split("*")
+    return first + "".join(matched + part for matched, part in zip(match.groups(), rest, strict=False))
+
+
+def split_layer(name: str) -> tuple[str, str, str]:
+    """`h.3.attn.bias` as ("h.", "3", ".attn.bias"). Without a layer number, the last two are empty."""
+    number = re.search(r"(?<![^.])[0-9]+(?![^.])", name)
+    return (name[: number.start()], number[0], name[number.end() :]) if number else (name, "", "")
+
+
+def matching(glob: str, names: Iterable[str]) -> list[str]:
+    return list(filter(compile_glob(glob).fullmatch, names))

@@ -1,0 +1,131 @@
+"""Say how a source and a model differ, with the rules that would settle it."""
+
+import glob
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.errors import InputError
+from orchestrator.placement.globs import matching, split_layer
+from orchestrator.placement.stored import ModelTensor, TensorInfo
+
+_MOST_LINES = 12  # The wrong model mismatches in hundreds of tensors, and a few tell the story.
+
+
+@dataclass(frozen=True)
+class Misshapen:
+    source_name: str
+    stored: TensorInfo
+    selected: tuple[int, ...] | None
+    tensor: ModelTensor
+    converts: bool
+
+    def __str__(self) -> str:
+        selected = "" if self.selected is None else f", selected to {list(self.selected)}"
+        return (
+            f"misshapen: {self.source_name!r} is {self.stored} in the source{selected}; "
+            f"the model's {self.tensor.names[0]!r} is {self.tensor}"
+        )
+
+    def trimming_rule(self) -> str | None:
+        """The rule that takes the leading part, if the source is larger along one axis only."""
+        have, want = self.stored.shape, self.tensor.shape
+        if not self.converts or len(have) != len(want):
+            return None
+        axes = [axis for axis in range(len(want)) if have[axis] != want[axis]]
+        if len(axes) != 1 or have[axes[0]] < want[axes[0]]:
+            return None
+        return _rule(glob.escape(self.source_name), axis=axes[0], range=[0, want[axes[0]]])
+
+
+@dataclass
+class Mismatches:
+    all_names: Sequence[str]  # Everything that an omit could match.
+    fitting: list[str] = field(default_factory=list)
+    missing: list[ModelTensor] = field(default_factory=list)
+    unexpected: dict[str, TensorInfo] = field(default_factory=dict)
+    misshapen: list[Misshapen] = field(default_factory=list)
+
+    def raise_any(self) -> None:
+        problems = [
+            *_first([f"missing from the source: {each.names[0]!r}, {each}" for each in self.missing]),
+            *_first([f"not in the model: {name!r}, {info}" for name, info in self.unexpected.items()]),
+            *_first([str(each) for each in self.misshapen]),
+        ]
+        if not problems:
+            return
+        lines = [
+            "init_from does not fit the model:",
+            *problems,
+            "If that is intended, put these first in init_from.rules "
+            "(an omitted tensor keeps its initial value):",
+            *_first(self._remedies()),
+        ]
+        if trims := [rule for each in self.misshapen if (rule := each.trimming_rule())]:
+            lines += ["Or, in place of an omit, keep the leading part:", *_first(trims)]
+        raise InputError("\n".join(lines), setting="init_from")
+
+    def _remedies(self) -> list[str]:
+        rules = []
+        renamed: dict[str, str] = {}
+        if prefixes := self._likely_prefixes():
+            old, new = prefixes
+            rules.append(_rule(f"{glob.escape(old)}*", rename=f"{new}*"))
+            renamed = {new + name.removeprefix(old): name for name in self.unexpected if name.startswith(old)}
+        found = {renamed[name] for each in self.missing for name in each.names if name in renamed}
+        left = [
+            *(each.names[0] for each in self.missing if renamed.keys().isdisjoint(each.names)),
+            *(name for name in self.unexpected if name not in found),
+            *(each.source_name for each in self.misshapen),
+        ]
+        return [*rules, *(_rule(pattern, omit=True) for pattern in self._globs_for(left))]
+
+    def _likely_prefixes(self) -> tuple[str, str] | None:
+        """The change of prefix that pairs the most unexpected tensors with missing ones."""
+        missing = {
+            (suffix, tensor.shape, prefix)
+            for tensor in self.missing
+            for name in tensor.names
+            for prefix, suffix in _cuts(name)
+        }
+        # Longer prefixes are rarely meant, and leaving them out keeps the count linear.
+        new_prefixes = sorted({prefix for _, _, prefix in missing}, key=lambda p: (p.count("."), p))[:32]
+        votes = Counter(
+            (old, new)
+            for name, info in self.unexpected.items()
+            for old, suffix in _cuts(name)
+            for new in new_prefixes
+            if (suffix, info.shape, new) in missing
+        )
+        in_use = {prefix for name in self.fitting for prefix, _ in _cuts(name)}
+        return next((pair for pair, _ in votes.most_common() if pair[0] not in in_use), None)
+
+    def _globs_for(self, names: Sequence[str]) -> Iterator[str]:
+        """One glob for a tensor of every layer, unless it would catch others too."""
+        layers: dict[str, list[str]] = {}
+        for name in names:
+            before, number, after = split_layer(name)
+            layers.setdefault(glob.escape(before) + "*" * bool(number) + glob.escape(after), []).append(name)
+        wanted = set(names)
+        for pattern, group in layers.items():
+            if len(group) > 1 and wanted.issuperset(matching(pattern, self.all_names)):
+                yield pattern
+            else:
+                yield from map(glob.escape, group)
+
+
+def _cuts(name: str) -> list[tuple[str, str]]:
+    """Each way to cut a name into a dotted prefix, which may be empty, and the rest."""
+    starts = [0, *(place + 1 for place, character in enumerate(name) if character == ".")]
+    return [(name[:start], name[start:]) for start in starts]
+
+
+def _rule(match: str, **effect: object) -> str:
+    settings = (f"{key}: {json.dumps(value)}" for key, value in {"match": match, **effect}.items())
+    return f"- {{{', '.join(settings)}}}"
+
+
+def _first(lines: Sequence[str]) -> list[str]:
+    more = [f"# and {len(lines) - _MOST_LINES:,} more"] if len(lines) > _MOST_LINES else []
+    return [f"  {line}" for line in [*lines[:_MOST_LINES], *more]]

@@ -1,0 +1,188 @@
+"""A plan on one screen: equal ranks are shown once, and so are repeated layers."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.placement import Omit, PlacedTensor, Selection, split_layer
+from orchestrator.planning import Plan, RankPlan
+from orchestrator.spec import (
+    AdaptiveBatching,
+    DynamicBatching,
+    FixedBatching,
+    MicroBatching,
+    NoBatching,
+    Resources,
+)
+
+_BARS = "▁▂▃▄▅▆▇█"
+_COLOURS = {"materialize": "green", "omit": "dim", "selection": "cyan"}
+
+
+def render_plan(plan: Plan) -> RenderableType:
+    return Group(*_sections(plan))
+
+
+def _sections(plan: Plan) -> Iterator[RenderableType]:
+    job = plan.job
+    ranks = _count(job.ranks.max, "rank")
+    if job.ranks.min < job.ranks.max:
+        ranks = f"{job.ranks.min:,} to {ranks}"
+    steps = "about " * plan.steps_are_estimated + _count(plan.steps, "step")
+    yield _text(f"{job.name}: {steps} on {ranks} ({job.backend}, {job.precision})", "bold")
+
+    parts = map(plan.for_rank, range(job.ranks.max))
+    for _, equal in itertools.groupby(parts, key=lambda part: (part.resources, part.memory, part.tensors)):
+        first, *others = equal
+        title = f"Ranks {first.rank}-{others[-1].rank}, each" if others else f"Rank {first.rank}"
+        yield from (Text(), Text(title, "bold"), _rank_facts(first), Text(), _tensors(first.tensors))
+
+    yield Text()
+    yield _facts(("Data", _data(plan)), ("Batches", _batches(plan)), *_lr(plan))
+    if plan.notes:
+        yield Text()
+        yield _facts(*(("Note", note) for note in plan.notes), style="yellow")
+
+
+def _rank_facts(part: RankPlan) -> Table:
+    memory, source = part.memory, part.source
+    if source is None:
+        weights = "built by the recipe; nothing is read"
+    else:
+        revision = f"@{source.revision[:7]}" if source.revision else ""
+        weights = f"{_size(part.bytes_read)} read from {source.root}{revision}"
+    return _facts(
+        ("Resources", _resources(part.resources)),
+        ("Memory", f"{_size(memory.total)}, and activations"),
+        (
+            "",
+            f"weights {_size(memory.weights)}, gradients {_size(memory.gradients)}, "
+            f"optimizer {_size(memory.optimizer)}",
+        ),
+        ("Weights", weights),
+    )
+
+
+def _resources(resources: Resources) -> str:
+    needs = [
+        _count(resources.cpus, "CPU"),
+        _count(resources.torch_threads, "thread"),
+        _count(resources.gpus, "GPU") if resources.gpus else None,
+        resources.accelerator,
+        f"{_size(resources.memory)} of memory" if resources.memory else None,
+        *(f"{amount:g} {name}" for name, amount in resources.custom.items()),
+    ]
+    return ", ".join(filter(None, needs))
+
+
+def _tensors(tensors: Sequence[PlacedTensor]) -> Table:
+    layers: dict[object, list[PlacedTensor]] = {}
+    for tensor in tensors:
+        before, number, after = split_layer(tensor.name)
+        layers.setdefault((before, bool(number), after, tensor.info, tensor.placement), []).append(tensor)
+
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
+    for title in ("Tensor", "Shape", "Placement"):
+        table.add_column(title, overflow="fold")
+    table.add_column("Bytes", justify="right", no_wrap=True)
+    for group in layers.values():
+        first = group[0]
+        table.add_row(
+            _text(_folded_name(group)),
+            Text(str(first.info).replace(" ", "")),
+            Text(_placement(first), _COLOURS[first.placement.placement]),
+            Text("-" if isinstance(first.placement, Omit) else _size(first.nbytes * len(group))),
+        )
+    return table
+
+
+def _folded_name(group: Sequence[PlacedTensor]) -> str:
+    if len(group) == 1:
+        return group[0].name
+    before, _, after = split_layer(group[0].name)
+    numbers = sorted(int(split_layer(tensor.name)[1]) for tensor in group)
+    runs = []
+    for _, run in itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        first, *others = (number for _, number in run)
+        runs.append(f"{first}-{others[-1]}" if others else str(first))
+    return f"{before}{{{','.join(runs)}}}{after}"
+
+
+def _placement(tensor: PlacedTensor) -> str:
+    if not isinstance(tensor.placement, Selection):
+        return tensor.placement.placement
+    shape = tensor.info.shape
+    axes = map(_axis, tensor.placement.indices_in(shape), shape)
+    return f"selection\n[{','.join(axes)}]"
+
+
+def _axis(taken: Sequence[int], size: int) -> str:
+    if isinstance(taken, range):
+        return ":" if len(taken) == size else f"{taken.start}:{taken.stop}"
+    return f"{len(taken)} of {size}"
+
+
+def _data(plan: Plan) -> str:
+    held_out = "none" if plan.eval_length is None else f"{plan.eval_length:,}"
+    about = "about " * isinstance(plan.job.batching, DynamicBatching | AdaptiveBatching)
+    return (
+        f"{_count(plan.train_length, 'sample')} to train on, {held_out} to evaluate; "
+        f"{about}{_count(plan.steps_per_epoch, 'step')} an epoch"
+    )
+
+
+def _batches(plan: Plan) -> str:
+    batching = plan.job.batching
+    match batching:
+        case NoBatching(size=size):
+            step = f"{_count(size, 'sample')}, each passed alone"
+        case FixedBatching(size=size):
+            step = f"{_count(size, 'sample')} in {_count(plan.most_ranks, 'split')}"
+        case MicroBatching(size=size, micro_size=micro_size):
+            step = f"{_count(size, 'sample')}, {micro_size:,} at a time"
+        case DynamicBatching(max_tokens=max_tokens):
+            step = f"{_count(plan.most_ranks, 'split')} of up to {_count(max_tokens, 'token')}"
+        case AdaptiveBatching(size=size, max_size=max_size, micro_size=micro_size):
+            step = f"{size:,} to {max_size:,} samples, {micro_size:,} at a time"
+    return f"{batching.kind}: {step}; work for up to {_count(plan.most_ranks, 'rank')}"
+
+
+def _lr(plan: Plan) -> list[tuple[str, str]]:
+    lrs = [lr for _, lr in plan.lr_curve]
+    if not lrs:
+        return [("LR", "set by the recipe's optimizer")]
+    peak = max(lrs)
+    if min(lrs) == peak:
+        return [("LR", f"{peak:.3g} throughout")]
+    by_way_of = f", up to about {peak:.2g}," if peak > max(lrs[0], lrs[-1]) else ""
+    return [
+        ("LR", "".join(_BARS[round(lr / peak * (len(_BARS) - 1))] for lr in lrs)),
+        ("", f"{lrs[0]:.3g} at step 1{by_way_of} then {lrs[-1]:.3g} at step {plan.steps:,}"),
+    ]
+
+
+def _facts(*rows: tuple[str, str], style: str = "dim") -> Table:
+    table = Table.grid(padding=(0, 1))
+    table.add_column(width=10, style=style)
+    table.add_column(overflow="fold")
+    for label, fact in rows:
+        table.add_row(label, _text(fact))
+    return table
+
+
+def _text(words: str, style: str = "") -> Text:
+    """Names come from downloaded files, and must not reach the terminal as escape sequences."""
+    return Text("".join(each if each.isprintable() else ascii(each)[1:-1] for each in words), style)
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{number:,.15g} {noun}{'s' * (number != 1)}"
+
+
+def _size(nbytes: int) -> str:
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{nbytes / 1024**power:,.{min(power, 1)}f} {units[power]}"
