@@ -146,6 +146,9 @@ def _explain(error: MarkedYAMLError, text: str) -> Unreadable:
     rest_of_line = text[mark.index - mark.column :].partition("\n")[0]
     if "'\\t'" in error.problem or re.match(r" *\t", rest_of_line):
         return Unreadable(mark.line + 1, "There is a tab, which YAML does not allow here. Use spaces.")
+    if (odd := text.find(":\N{NO-BREAK SPACE}", 0, mark.index)) >= 0:
+        line = text.count("\n", 0, odd) + 1
+        return Unreadable(line, "A no-break space follows the colon. Type an ordinary space.")
     if "another document" in error.problem:
         return Unreadable(mark.line + 1, "A second document starts here. Keep one job in a file.")
     message = f"This is not valid YAML or JSON: {error.problem}"

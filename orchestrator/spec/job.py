@@ -48,8 +48,10 @@ class Ranks(Section):
     def expand(cls, value: Any) -> Any:
         if isinstance(value, str | int | float):
             return {"min": value, "max": value}
+        if value is None:
+            return {"min": 1, "max": 1}
         if isinstance(value, Mapping) and value.get("max") is None:
-            return {**value, "max": value.get("min")}
+            return {**value, "max": value.get("min") or 1}
         return value
 
     @field_validator("max")
@@ -214,11 +216,10 @@ class Job(Section):
         value = unicodedata.normalize("NFC", value)
         if not re.fullmatch(r"\w[\w.+=@-]*", value):
             raise ValueError(
-                "it names the run's folder, so it must start with a letter or digit "
-                "and hold only those and . _ - + = @."
+                "must suit a folder: a letter or digit first, then no spaces and no signs other than _.-+=@"
             )
         if len(value.encode()) > MOST_NAME_BYTES:
-            raise ValueError(f"it names the run's folder, so it must fit in {MOST_NAME_BYTES} bytes.")
+            raise ValueError(f"must suit a folder: at most {MOST_NAME_BYTES} bytes.")
         return value
 
     @field_validator("recipe")

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from orchestrator.spec.job import Job
+from orchestrator.spec.scalars import as_list
 from orchestrator.spec.section import BadKind, Section, choose_kind
 
 
@@ -14,6 +15,7 @@ class Part:
 
     written: Any
     sections: tuple[type[Section], ...] = (Job,)
+    is_list: bool = False
 
     @property
     def section(self) -> type[Section] | None:
@@ -29,6 +31,8 @@ class Part:
         """The value with any shorthand spelled out."""
         if isinstance(self.written, Section):
             return self.written.model_dump(mode="json")
+        if self.is_list:
+            return () if self.written is None else as_list(self.written)
         return self.sections[0].expand(self.written) if self.sections else self.written
 
     def has_setting(self, key: str) -> bool:
@@ -42,7 +46,9 @@ class Part:
             return Part(data[int(key)] if found else None, self.sections)
         field = self.section.model_fields.get(key) if self.section else None
         written = data.get(key) if isinstance(data, Mapping) else None
-        return Part(written, _sections_in(field.annotation) if field else ())
+        if field is None:
+            return Part(written, ())
+        return Part(written, _sections_in(field.annotation), is_list=get_origin(field.annotation) is tuple)
 
 
 def _sections_in(annotation: Any) -> tuple[type[Section], ...]:

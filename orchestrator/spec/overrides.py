@@ -1,7 +1,7 @@
 """`--set a.b=value`, applied to a job that is still plain data."""
 
+import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +43,20 @@ def read_overrides(overrides: Overrides) -> tuple[list[Override], list[str]]:
             read.append(Override(keys, value, text))
         except (InputError, Unreadable) as error:
             problems.append(f"--set {text}: {error}")
-    return read, problems
+    return _with_removals(read), problems
+
+
+def _with_removals(overrides: list[Override]) -> list[Override]:
+    """Adds the removals that some overrides imply."""
+    result: list[Override] = []
+    for override in overrides:
+        if override.keys == (*_BEST, "metric"):
+            # The old metric's direction says nothing about the new one's. It goes first, sparing a new mode.
+            result.insert(0, Override((*_BEST, "mode"), None, override.text))
+        if override.keys in _RIVALS and override.value is not None:
+            result.append(Override(_RIVALS[override.keys], None, override.text))
+        result.append(override)
+    return result
 
 
 def _read_keys(setting: str) -> Keys:
@@ -55,7 +68,7 @@ def _read_keys(setting: str) -> Keys:
 
 def split_setting(setting: str) -> Keys:
     """`init_from.rules.0.omit` and `init_from.rules[0].omit` are the same setting."""
-    return tuple(setting.strip().replace("[", ".").replace("]", "").split("."))
+    return tuple(re.sub(r"\[(\d+)\]", r".\1", setting.strip()).split("."))
 
 
 def _read_value(override: str, keys: Keys) -> Any:
@@ -72,15 +85,9 @@ def _read_value(override: str, keys: Keys) -> Any:
 
 def apply_overrides(data: Any, overrides: Sequence[Override]) -> tuple[Any, list[str]]:
     """A copy of `data` with the overrides applied in order, and what is wrong with those that do not fit."""
-    if any(override.keys == (*_BEST, "metric") for override in overrides):
-        # The old metric's direction says nothing about the new one's.
-        with suppress(InputError):
-            data = _set(Part(data), (*_BEST, "mode"), None)
     problems = []
     for override in overrides:
         try:
-            if override.keys in _RIVALS and override.value is not None:
-                data = _set(Part(data), _RIVALS[override.keys], None)
             data = _set(Part(data), override.keys, override.value)
         except InputError as error:
             problems.append(f"{override.place}: {error}")

@@ -33,7 +33,7 @@ class Interval(Value):
 
 
 def _read_interval(value: Any) -> Any:
-    if value is None or isinstance(value, Interval | Mapping):
+    if value is None or isinstance(value, Interval):
         return value
     refuse_comma(value)
     text = str(value).strip().lower()

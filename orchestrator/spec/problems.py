@@ -67,6 +67,8 @@ def _explain(details: ErrorDetails, job: Part) -> InputError:
             return InputError(f"{setting} is missing. {cause}", setting=setting)
     elif parent.sections and isinstance(parent.written, str | int | float):
         setting, value = ".".join(keys[:-1]), parent.written  # `ranks: 0` has no ranks.min to blame.
+    elif cause is None:
+        value = parent.child(keys[-1]).written  # As it was before it was converted.
 
     demand = (
         cause or _DEMANDS.get(details["type"], "").format(**context) or f"is not valid: {details['msg']}."
@@ -98,7 +100,7 @@ def _unknown(keys: list[str], parent: Part) -> str:
         return f"{setting} must be nested in a job file, as in {outer}: {{{inner}: ...}}."
     here = [name for name in section.settings(parent.data) if not section.model_fields[name].exclude]
     misplaced = next((other for other in everywhere if other.rpartition(".")[2] == key), None)
-    slip = nearest(key, here)
-    guess = misplaced or (slip and prefix + slip) or (not prefix and nearest(key, everywhere))
+    slip = nearest(key, here if prefix else everywhere)
+    guess = misplaced or (slip and prefix + slip)
     remedy = f"Did you mean {guess}?" if guess else f"The settings here are {', '.join(here)}."
     return f"{setting} is not a setting. {remedy}"

@@ -134,7 +134,7 @@ def read_bytes(value: object) -> int:
     return read_whole(int(Decimal(size[1] + (size[2] or "")) * _BYTES_IN[size[3]]))
 
 
-def _listed(value: object) -> object:
+def as_list(value: object) -> object:
     return [value] if isinstance(value, str | int | float) else value
 
 
@@ -147,4 +147,4 @@ NonNegative = Annotated[float, Field(ge=0), BeforeValidator(read_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(read_number)]
 Seconds = Annotated[float, BeforeValidator(read_seconds)]
 Bytes = Annotated[int, Field(ge=1), BeforeValidator(read_bytes)]
-OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(as_list)]
