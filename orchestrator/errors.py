@@ -1,4 +1,4 @@
-"""The two ways a verb fails. Both carry a message that is fit to print without a traceback."""
+"""The ways a verb ends early. Each carries a message that is fit to print without a traceback."""
 
 
 class InputError(Exception):
@@ -15,3 +15,11 @@ class InputError(Exception):
 
 class RunError(Exception):
     """The input was sound, and the work failed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run. Raised once the run has saved, or at once on a second signal."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__()
+        self.signal = signal

@@ -1,0 +1,1 @@
+"""Checkpoints: safetensors files and one JSON manifest, which is written last. No pickle."""

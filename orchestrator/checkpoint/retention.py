@@ -1,0 +1,29 @@
+"""Which checkpoints to keep, and the removal of the rest."""
+
+from collections.abc import Collection, Sequence
+
+from orchestrator.checkpoint.manifest import FOLDER, SaveId
+from orchestrator.spec import Checkpointing
+from orchestrator.store import Store
+
+
+def expired(good: Sequence[SaveId], bests: Collection[SaveId], policy: Checkpointing) -> list[SaveId]:
+    """Of the good checkpoints on the run's line, oldest first, those that have no reason to stay."""
+    newest_at = {save.step: save for save in good}
+    kept = set(list(newest_at.values())[-policy.keep :])
+    kept.update(newest_at[step] for step in policy.keep_steps if step in newest_at)
+    if policy.best:
+        kept.update([save for save in good if save in bests][-1:])
+    return [save for save in good if save not in kept]
+
+
+def sweep(store: Store, in_use: Collection[str], owner: int) -> None:
+    """Deletes the files that no manifest names: those of pruned checkpoints and of saves that never finished.
+
+    No save of `owner` may be in flight. A later owner's files are not ours to judge.
+    """
+    keys = store.list(FOLDER)
+    for key in keys:
+        save = SaveId.of_key(key)
+        if save and save.owner <= owner and save.manifest_key not in keys and key not in in_use:
+            store.delete(key)

@@ -1,0 +1,62 @@
+"""Names a process so that it is never mistaken for a later one with the same pid."""
+
+import contextlib
+import os
+import socket
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from orchestrator.value import Value
+
+
+class ProcessId(Value):
+    host: str
+    pid_space: str
+    pid: int
+    started_s: float  # Since boot: the wall clock can be set.
+
+    @classmethod
+    def current(cls) -> Self:
+        return cls(
+            host=socket.gethostname(),
+            pid_space=_pid_space(),
+            pid=os.getpid(),
+            started_s=_started_s(psutil.Process()),
+        )
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the pid means here what it meant there. Containers may share a host name."""
+        return self.pid_space == _pid_space()
+
+    @property
+    def is_known_dead(self) -> bool:
+        return self.is_local and self._find() is None
+
+    def kill(self) -> None:
+        """Ends the process even if it is frozen. Does nothing from another machine."""
+        if self.is_local and (process := self._find()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def _find(self) -> psutil.Process | None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.pid)
+            if abs(_started_s(process) - self.started_s) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+        return None
+
+
+def _started_s(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()
+
+
+@cache
+def _pid_space() -> str:
+    if not psutil.LINUX:
+        return socket.gethostname()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {Path('/proc/self/ns/pid').readlink()}"

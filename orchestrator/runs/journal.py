@@ -1,0 +1,68 @@
+"""The owner's account of the run: status, events, metrics and logs."""
+
+import json
+import time
+from typing import Any, Literal, Protocol
+
+from orchestrator.runs.ownership import Ownership
+from orchestrator.runs.records import Event, LogLine, Row, Status
+from orchestrator.runs.segments import SegmentWriter
+
+
+class Watcher(Protocol):
+    """Sees the journal as it is written, on the controller's thread."""
+
+    def on_status(self, status: Status) -> None: ...
+    def on_event(self, event: Event) -> None: ...
+    def on_output(self, line: LogLine) -> None: ...
+
+
+class Journal:
+    def __init__(self, ownership: Ownership, watcher: Watcher | None) -> None:
+        self._ownership = ownership
+        self._watcher = watcher
+        self._events, self._metrics, self._logs = (
+            SegmentWriter(ownership.run.store, ownership.key(name)) for name in ("events", "metrics", "logs")
+        )
+
+    @property
+    def status(self) -> Status:
+        return self._ownership.status
+
+    def update(self, **changes: Any) -> None:
+        self._ownership.status = self.status.model_copy(update=changes)
+        if self._watcher:
+            self._watcher.on_status(self.status)
+
+    def event(
+        self, kind: str, text: str, level: Literal["detail", "notice", "warning"] = "notice", **facts: Any
+    ) -> None:
+        event = Event(time=time.time(), kind=kind, text=text, level=level, facts=facts)
+        self._events.add(event.model_dump_json())
+        if self._watcher:
+            self._watcher.on_event(event)
+
+    def caveat(self, reason: str) -> None:
+        """Records, once, a reason why the run may not end on the bits of an unbroken one."""
+        if reason not in self.status.caveats:
+            self.update(caveats=(*self.status.caveats, reason))
+            self.event("caveat", f"The same bits are no longer guaranteed: {reason}.", "warning")
+
+    def measure(self, row: Row) -> None:
+        self._metrics.add(json.dumps(row))
+        if "loss" in row:
+            self.update(step=row["step"], loss=row["loss"], lr=row["lr"])
+        else:
+            self.update(evaluation=row)
+
+    def output(self, rank: int, text: str) -> None:
+        line = LogLine(time=time.time(), rank=rank, text=text)
+        self._logs.add(line.model_dump_json())
+        if self._watcher:
+            self._watcher.on_output(line)
+
+    def flush(self, *, durable: bool = False) -> None:
+        self._ownership.confirm()
+        self._metrics.flush(durable=durable)
+        self._events.flush(durable=durable)
+        self._logs.flush()

@@ -1,0 +1,111 @@
+"""What a run's folder holds, apart from checkpoints and code."""
+
+from typing import Literal
+
+from pydantic import JsonValue
+
+from orchestrator.planning import Pins
+from orchestrator.process import ProcessId
+from orchestrator.spec import Job
+from orchestrator.value import Value
+
+FORMAT = 1
+
+State = Literal["pending", "running", "recovering", "stopped", "succeeded", "failed", "lost"]
+Row = dict[str, int | float | None]  # One step's metrics. A value that is not finite is None.
+
+
+class Claim(Value):
+    """A controller's hold on the run. It lapses if the status is not renewed within `lease_s`."""
+
+    format: int = FORMAT
+    controller: ProcessId
+    time: float
+    lease_s: float
+
+
+class RankStatus(Value):
+    rank: int
+    pid: int
+    node: str
+
+
+class Status(Value):
+    """Where a run stands."""
+
+    name: str
+    path: str
+    state: State = "pending"
+    reason: str | None = None  # Why it waits, why it ended early, or the error that failed it.
+    step: int = 0
+    steps: int | None = None
+    loss: float | None = None
+    lr: float | None = None
+    evaluation: Row = {}
+    checkpoint: int | None = None  # The newest one's step.
+    attempt: int = 0
+    restarts: int = 0
+    ranks: tuple[RankStatus, ...] = ()
+    most_ranks: int | None = None
+    caveats: tuple[str, ...] = ()  # Why the weights may differ from those of an unbroken run.
+    updated_at: float = 0.0
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("pending", "running", "recovering")
+
+
+class Platform(Value):
+    """What must stay the same for the arithmetic to give the same bits."""
+
+    processor: str
+    threads: int
+    torch: str
+
+    def differences(self, other: "Platform") -> list[str]:
+        return [
+            f"{name} {getattr(other, name)} instead of {value}"
+            for name, value in self
+            if value != getattr(other, name)
+        ]
+
+
+class Branch(Value):
+    """The checkpoint that an owner went on from."""
+
+    owner: int
+    step: int
+
+
+class Launch(Value):
+    """What an owner trains. Written only once its ranks hold valid state, so bad input leaves no mark."""
+
+    job: Job
+    folder: str  # The job file's.
+    code: str  # The snapshot's digest.
+    pins: Pins
+    hooks: tuple[str, ...]
+    train_length: int
+    platform: Platform
+    branch: Branch | None
+
+
+class Event(Value):
+    time: float
+    kind: str
+    text: str
+    level: Literal["detail", "notice", "warning"] = "notice"
+    facts: dict[str, JsonValue] = {}
+
+
+class LogLine(Value):
+    time: float
+    rank: int | None  # None is the controller.
+    text: str
+
+
+class Request(Value):
+    """Left for the live owner by `stop` and `resize`."""
+
+    action: Literal["stop", "resize"]
+    ranks: int | None = None
