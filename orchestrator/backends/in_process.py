@@ -1,0 +1,43 @@
+"""One worker on a thread of this process, where a debugger has the terminal."""
+
+import threading
+
+from orchestrator.backends.interface import Room
+from orchestrator.process import ProcessId
+from orchestrator.rank.messages import Ticket
+from orchestrator.rank.worker import serve
+
+
+class InProcess:
+    address = "127.0.0.1"
+    has_processes = False
+    heals = False
+
+    def __init__(self) -> None:
+        self._threads: dict[int, threading.Thread] = {}
+
+    def room(self) -> Room:
+        return Room(ranks=1, description="This process has room for one rank.")
+
+    def fits_now(self, ranks: int) -> bool:
+        return ranks <= 1
+
+    def start(self, ticket: Ticket) -> None:
+        thread = threading.Thread(target=serve, args=(ticket, "this process"), name="rank", daemon=True)
+        self._threads[ticket.worker] = thread
+        thread.start()
+
+    def exits(self) -> dict[int, str]:
+        ended = [worker for worker, thread in self._threads.items() if not thread.is_alive()]
+        return {worker: "its thread ended" for worker in ended if self._threads.pop(worker)}
+
+    def release(self, worker: int) -> None:
+        if thread := self._threads.pop(worker, None):
+            thread.join()
+
+    def kill(self, worker: int, node: str | None, process: ProcessId | None) -> None:
+        """A thread cannot be killed. It leaves at its next step, since its socket is closed."""
+        self._threads.pop(worker, None)
+
+    def close(self) -> None:
+        pass

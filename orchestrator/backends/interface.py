@@ -1,0 +1,51 @@
+"""A backend starts, polls and ends one worker at a time. All else goes over the worker's own socket."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from orchestrator.process import ProcessId
+from orchestrator.rank.messages import Ticket
+
+
+@dataclass(frozen=True)
+class Room:
+    """What the cluster could hold, whoever is using it now."""
+
+    ranks: int
+    description: str  # What a rank needs, beside what the nodes have.
+    draining: frozenset[str] = frozenset()  # Nodes that are about to go.
+
+
+class Backend(Protocol):
+    """No method blocks for long, since a failure must be answered at once."""
+
+    @property
+    def address(self) -> str:
+        """Of this machine, as workers reach it."""
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether workers run outside this process, where they can die or freeze alone."""
+
+    @property
+    def heals(self) -> bool:
+        """Whether the survivors of a failure go on. If not, all ranks start anew from a checkpoint."""
+
+    def room(self) -> Room: ...
+
+    def fits_now(self, ranks: int) -> bool:
+        """Whether so many could start together. Asking holds nothing, and shows an autoscaler the demand."""
+
+    def start(self, ticket: Ticket) -> None:
+        """The worker runs `serve(ticket, node)` once there is room for it, which may be never."""
+
+    def exits(self) -> dict[int, str]:
+        """The workers that have ended by themselves since the last call, and how."""
+
+    def release(self, worker: int) -> None:
+        """Gives back what a worker holds, once it has said goodbye."""
+
+    def kill(self, worker: int, node: str | None, process: ProcessId | None) -> None:
+        """Ends a worker in any state: waiting for room, stuck or frozen."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,86 @@
+"""How many ranks a Ray cluster can hold."""
+
+import contextlib
+import threading
+from collections.abc import Mapping
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from orchestrator.backends.interface import Room
+from orchestrator.backends.ray_private import draining_nodes
+from orchestrator.spec import Resources
+
+_LOOK_EVERY_S = 0.5
+_LISTED_NODES = 8
+
+
+def bundle_of(resources: Resources) -> dict[str, float]:
+    """One rank's needs, under Ray's names."""
+    needs = {"CPU": resources.cpus, "GPU": resources.gpus, "memory": resources.memory, **resources.custom}
+    if resources.accelerator:
+        needs[f"accelerator_type:{resources.accelerator}"] = 0.001  # Ray's own way to ask for a type.
+    return {name: amount for name, amount in needs.items() if amount}
+
+
+def ranks_on(node: Mapping[str, float], bundle: Mapping[str, float]) -> int:
+    def fitting(name: str, amount: float) -> int:
+        if name == "GPU" and amount < 1:  # A share cannot straddle two cards.
+            return int(node.get(name, 0)) * int(1 / amount + 1e-6)
+        return int(node.get(name, 0) / amount + 1e-6)
+
+    return min(fitting(name, amount) for name, amount in bundle.items())
+
+
+class RoomWatch:
+    """Looks from a thread of its own, because Ray's calls block while its head is unreachable."""
+
+    def __init__(self, bundle: dict[str, float]) -> None:
+        self._bundle = bundle
+        self._probe: PlacementGroup | None = None
+        self._closed = threading.Event()
+        self.room = self._look()
+        self._thread = threading.Thread(target=self._watch, name="room", daemon=True)
+        self._thread.start()
+
+    def fits_now(self, ranks: int) -> bool:
+        """A placement group is granted whole or not at all, so two jobs that wait cannot block each other."""
+        if self._probe is None or self._probe.bundle_count != ranks:
+            self._drop_probe()
+            self._probe = ray.util.placement_group([self._bundle] * ranks)
+        if fits := ray.util.placement_group_table(self._probe).get("state") == "CREATED":
+            self._drop_probe()  # It could neither grow nor shrink, so the ranks are placed one by one.
+        return fits
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(timeout=2)
+        self._drop_probe()
+
+    def _drop_probe(self) -> None:
+        if self._probe is not None:
+            ray.util.remove_placement_group(self._probe)
+            self._probe = None
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_LOOK_EVERY_S):
+            with contextlib.suppress(ray.exceptions.RayError):
+                self.room = self._look()
+
+    def _look(self) -> Room:
+        draining = draining_nodes()
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
+        has = [f"{node['NodeManagerAddress']} has {self._spell(node['Resources'])}" for node in nodes]
+        if len(has) > _LISTED_NODES:
+            has[_LISTED_NODES:] = [f"{len(has) - _LISTED_NODES} more nodes"]
+        return Room(
+            ranks=sum(ranks_on(node["Resources"], self._bundle) for node in nodes),
+            description=f"Each needs {self._spell(self._bundle)}; {'; '.join(has) or 'there is no node'}.",
+            draining=draining,
+        )
+
+    def _spell(self, amounts: Mapping[str, float]) -> str:
+        def spell(name: str, amount: float) -> str:
+            return f"{amount / 2**30:.3g} GiB of memory" if name == "memory" else f"{amount:g} {name}"
+
+        return ", ".join(spell(name, amounts.get(name, 0)) for name in self._bundle)

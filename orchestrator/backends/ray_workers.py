@@ -1,0 +1,122 @@
+"""Workers on Ray: tasks for the `threads` backend, actors for `processes`."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator.backends.interface import Room
+from orchestrator.backends.ray_room import RoomWatch, bundle_of
+from orchestrator.process import ProcessId
+from orchestrator.rank.messages import Ticket
+from orchestrator.rank.worker import serve
+from orchestrator.spec import Job, Resources, TrainingSchedulerBackend
+
+
+def _serve(ticket: Ticket) -> None:
+    serve(ticket, ray.get_runtime_context().get_node_id())
+
+
+def _kill(process: ProcessId) -> None:
+    process.kill()
+
+
+class _Rank:
+    def serve(self, ticket: Ticket) -> None:
+        _serve(ticket)
+
+
+class _RayWorkers(ABC):
+    has_processes = True
+    heals: bool
+
+    def __init__(self, resources: Resources) -> None:
+        self.address: str = ray.util.get_node_ip_address()
+        needs = bundle_of(resources)
+        self._watch = RoomWatch(dict(needs))
+        self._options: dict[str, Any] = {
+            "num_cpus": needs.pop("CPU"),
+            "num_gpus": needs.pop("GPU", 0),
+            "memory": needs.pop("memory", None),
+            "resources": needs,
+        }
+        self._calls: dict[int, Any] = {}
+
+    def room(self) -> Room:
+        return self._watch.room
+
+    def fits_now(self, ranks: int) -> bool:
+        return self._watch.fits_now(ranks)
+
+    @abstractmethod
+    def start(self, ticket: Ticket) -> None: ...
+
+    def exits(self) -> dict[int, str]:
+        workers = {call: worker for worker, call in self._calls.items()}
+        ended = ray.wait(list(workers), num_returns=len(workers), timeout=0)[0] if workers else []
+        return {workers[call]: _how_it_ended(self._calls.pop(workers[call])) for call in ended}
+
+    def release(self, worker: int) -> None:
+        self._calls.pop(worker, None)
+
+    def kill(self, worker: int, node: str | None, process: ProcessId | None) -> None:
+        # Ray asks a process to end itself, which a frozen one cannot.
+        if process and process.is_local:
+            process.kill()
+        elif process and node:
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_kill).remote(process)
+        self.release(worker)
+
+    def close(self) -> None:
+        self._watch.close()
+
+
+class Tasks(_RayWorkers):
+    """Ray keeps a finished task's process, with torch imported, for the next."""
+
+    heals = False
+
+    def __init__(self, resources: Resources) -> None:
+        super().__init__(resources)
+        # Ray would retry a task behind the controller's back, and a process never gives its GPU memory up.
+        self._task = ray.remote(max_retries=0, max_calls=1 if resources.gpus else 0, **self._options)(_serve)
+
+    def start(self, ticket: Ticket) -> None:
+        self._calls[ticket.worker] = self._task.remote(ticket)
+
+    def kill(self, worker: int, node: str | None, process: ProcessId | None) -> None:
+        if worker in self._calls:
+            ray.cancel(self._calls[worker], force=True)
+        super().kill(worker, node, process)
+
+
+class Actors(_RayWorkers):
+    heals = True
+
+    def __init__(self, resources: Resources) -> None:
+        super().__init__(resources)
+        self._class: Any = ray.remote(max_restarts=0, **self._options)(_Rank)
+        self._actors: dict[int, Any] = {}
+
+    def start(self, ticket: Ticket) -> None:
+        actor = self._actors[ticket.worker] = self._class.remote()
+        self._calls[ticket.worker] = actor.serve.remote(ticket)
+
+    def release(self, worker: int) -> None:
+        if worker in self._actors:
+            ray.kill(self._actors.pop(worker))
+        super().release(worker)
+
+
+def ray_backend(job: Job) -> Tasks | Actors:
+    return (Tasks if job.backend is TrainingSchedulerBackend.THREADS else Actors)(job.resources)
+
+
+def _how_it_ended(call: Any) -> str:
+    try:
+        ray.get(call)
+    except ray.exceptions.RayError as error:
+        return " ".join(str(error).split())
+    return "it returned"

@@ -1,0 +1,64 @@
+"""A private one-node Ray. It listens on loopback, wants a token, asks the network nothing, and dies with us."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from orchestrator.errors import RunError
+
+# Ray counts CPUs only to decide what fits, so this is room for any job's ranks, even on fewer cores.
+ROOMY = {"num_cpus": 4096}
+_LONGEST_FOLDER = 36  # Ray adds 70 bytes to it, and a socket's path may have 107.
+
+
+def private_variables() -> dict[str, str]:
+    """For the node and for its driver."""
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite the name, this is what binds Ray to loopback.
+        "RAY_AUTH_MODE": "token",  # Other users of this machine can reach loopback too.
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_enable_metrics_collection": "0",
+        # Ray would start a process for each CPU that it was told of.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+
+
+@contextlib.contextmanager
+def embedded_node(variables: Mapping[str, str], settings: Mapping[str, Any]) -> Iterator[Callable[[], str]]:
+    """Yields at once, with a function that waits for the address. `settings` are Ray's own."""
+    usual = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="ray-", dir=usual if len(usual.encode()) + 13 <= _LONGEST_FOLDER else "/tmp")
+    inherited = {name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS")}
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(  # On leaving, this closes the keeper's input and waits for it.
+            [sys.executable, "-P", "-m", "orchestrator.cluster.head", folder, json.dumps(settings)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env=inherited | dict(variables),
+            start_new_session=True,  # Ctrl-C is for the controller, which needs the ranks in order to save.
+        ) as keeper,
+    ):
+
+        def address() -> str:
+            assert keeper.stdout is not None
+            if line := keeper.stdout.readline():
+                return line.strip()
+            log.seek(0)
+            raise RunError(f"The embedded Ray did not start. It said:\n{log.read()[-4000:]}")
+
+        try:
+            yield address
+        finally:
+            with contextlib.suppress(OSError):
+                keeper.communicate()  # Popen itself would not wait during a KeyboardInterrupt.

@@ -1,0 +1,61 @@
+"""The embedded Ray's keeper: `python -m orchestrator.cluster.head FOLDER SETTINGS`.
+
+It starts one node, prints the address, and ends the node when its standard input closes. That happens
+however the controller ends, SIGKILL included.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import threading
+
+import psutil
+
+
+def main(folder: str, settings: str) -> None:
+    threading.Thread(target=_end_with_parent, args=(folder,)).start()
+    reply = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Ray's processes must not inherit the pipe, or a failure would leave it open.
+    with reply:
+        from orchestrator.backends.ray_private import start_node
+
+        defaults = {
+            "node_ip_address": "127.0.0.1",
+            "object_store_memory": 80 * 2**20,  # The least allowed. No tensor goes through it.
+            "no_monitor": True,
+            "include_log_monitor": False,
+            "include_dashboard": False,
+            # Free ports, so that two runs can go at once.
+            "min_worker_port": 0,
+            "max_worker_port": 0,
+            "dashboard_agent_listen_port": 0,
+        }
+        print(start_node(temp_dir=folder, **(defaults | json.loads(settings))), file=reply)
+    threading.Event().wait()
+
+
+def _end_with_parent(folder: str) -> None:
+    while os.read(0, 1024):
+        pass
+    # Workers have process groups of their own, and one may be starting as we look.
+    while alive := [child for child in psutil.Process().children(recursive=True) if _is_alive(child)]:
+        for child in reversed(alive):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

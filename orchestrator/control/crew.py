@@ -1,0 +1,228 @@
+"""The workers: hires them, keeps their output, notices their loss, and leaves none behind."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from orchestrator.backends import Backend
+from orchestrator.control.health import Vitals, diagnose, is_deadlocked
+from orchestrator.control.hub import Hub, Line
+from orchestrator.rank.messages import (
+    Beat,
+    Build,
+    Failed,
+    Hello,
+    Message,
+    Printed,
+    Ready,
+    Rendezvous,
+    ShowStack,
+    Ticket,
+)
+from orchestrator.rank.output import read_spool
+
+_CHECK_EVERY_S = 0.1
+_STACK_WAIT_S = 0.5
+_GOODBYE_S = 3.0
+_LEAST_PATIENCE_S = 20.0
+
+
+class Lost(Message):
+    """Made up here, for a worker that ended without saying why."""
+
+    how: str
+    vanished: bool = False
+
+
+@dataclass(eq=False)
+class Worker:
+    """Its identity outlives its rank number. A replacement takes its seat, and ranks go in order of seats."""
+
+    number: int
+    seat: int
+    rank: int
+    hired_at: float
+    line: Line
+    hello: Hello | None = None
+    beat: tuple[Beat, float] | None = None
+    printed: int = 0
+    ready: bool = False
+    holds_state: bool = False
+    leaving: bool = False  # It has been given notice, and stays until that costs nothing.
+    stalled_at: float | None = None
+    dismissed_at: float | None = None
+
+    @property
+    def vitals(self) -> Vitals | None:
+        heard_at = self.line.heard_at
+        return Vitals(heard_at, *self.beat) if self.beat and heard_at is not None else None
+
+
+class Crew:
+    def __init__(self, backend: Backend, build: Build, output: Callable[[int, str], None]) -> None:
+        self.backend = backend
+        self._build = build
+        self._output = output
+        self._policy = build.job.recovery
+        self._beat_every_s = min(1.0, self._policy.heartbeat_timeout_s / 5)
+        self.hub = Hub(backend.address, self._beat_every_s)
+        self.members: Sequence[Worker] = ()  # Of the present attempt, by rank.
+        self.attempt = 0
+        self._workers: dict[int, Worker] = {}
+        self._numbers = count(1)
+        self._checked_at = 0.0
+
+    @property
+    def now(self) -> float:
+        return self.hub.now
+
+    @property
+    def workers(self) -> list[Worker]:
+        """By seat, without the dismissed."""
+        return sorted((w for w in self._workers.values() if w.dismissed_at is None), key=lambda w: w.seat)
+
+    @property
+    def is_deadlocked(self) -> bool:
+        return is_deadlocked([vitals for worker in self.members if (vitals := worker.vitals)], self._policy)
+
+    def hire(self, wanted: int) -> None:
+        """Up to `wanted` in all. Those that do not fit wait in Ray's queue, holding nothing, until they do."""
+        staying = [worker for worker in self.workers if not worker.leaving]
+        taken = {worker.seat for worker in staying}
+        free = (seat for seat in count() if seat not in taken)
+        for _, seat in zip(range(wanted - len(staying)), free, strict=False):
+            number = next(self._numbers)
+            self._workers[number] = Worker(number, seat, seat, self.now, self.hub.expect(number))
+            ticket = Ticket(
+                host=self.backend.address,
+                port=self.hub.port,
+                token=self.hub.token,
+                worker=number,
+                beat_every_s=self._beat_every_s,
+                patience_s=max(_LEAST_PATIENCE_S, 2 * self._policy.heartbeat_timeout_s),
+                own_process=self.backend.has_processes,
+            )
+            self.backend.start(ticket)
+
+    def form(self, members: Sequence[Worker]) -> None:
+        """Begins the next attempt."""
+        self.members, self.attempt = members, self.attempt + 1
+        self.hub.acknowledge(0)
+        for rank, worker in enumerate(members):
+            worker.rank = rank
+
+    def send(self, worker: Worker, message: Message | bytes) -> None:
+        if worker.number in self._workers:
+            self.hub.send(worker.number, message)
+
+    def tell_members(self, message: Message) -> None:
+        data = message.encode()
+        for worker in self.members:
+            self.send(worker, data)
+
+    def dismiss(self, worker: Worker) -> None:
+        if worker.number not in self._workers or worker.dismissed_at is not None:
+            return
+        if worker.hello is None or (not worker.ready and self.backend.has_processes):  # It has nothing to finish.
+            self._remove(worker, kill=True)
+        else:
+            worker.dismissed_at = self.now
+            self.hub.hang_up(worker.number)
+
+    def poll(self, timeout_s: float = 0.05) -> Iterator[tuple[Worker, Message]]:
+        """What needs a decision. A worker is already gone when its `Failed` or `Lost` comes out."""
+        relayed: dict[int, dict[str, bytes]] = {}
+        for number, message in self.hub.receive(timeout_s):
+            if isinstance(message, Rendezvous):
+                relayed.setdefault(message.attempt, {}).update(message.values)
+            elif (worker := self._workers.get(number)) and (news := self._take(worker, message)):
+                yield worker, news
+        for attempt, values in relayed.items():
+            self.tell_members(Rendezvous(attempt=attempt, values=values))
+        if self.now >= self._checked_at + _CHECK_EVERY_S:
+            self._checked_at = self.now
+            yield from self._check()
+
+    def close(self, *, at_once: bool = False) -> None:
+        try:
+            for worker in self.workers:
+                self.dismiss(worker)
+            while self._workers and not at_once:
+                list(self.poll())
+        finally:
+            for worker in list(self._workers.values()):
+                self._remove(worker, kill=True)
+            self.hub.close()
+
+    def _take(self, worker: Worker, message: Message | None) -> Message | None:
+        dismissed = worker.dismissed_at is not None
+        match message:
+            case Beat():
+                worker.beat = (message, self.now)
+            case Printed():
+                self._print(worker, message)
+            case Hello():
+                worker.hello = message
+                seats = {"rank": worker.seat, "world_size": max(w.seat for w in self._workers.values()) + 1}
+                self.send(worker, self._build.model_copy(update=seats))
+            case None:
+                self._remove(worker, kill=worker.leaving or not dismissed)
+                return None if dismissed else Lost(how="its process ended", vanished=True)
+            case Failed():
+                self._remove(worker, kill=False)
+                return None if dismissed else message
+            case _:
+                worker.ready |= isinstance(message, Ready)
+                return None if dismissed else message
+        return None
+
+    def _check(self) -> Iterator[tuple[Worker, Message]]:
+        exits = self.backend.exits()
+        for worker in list(self._workers.values()):
+            if worker.dismissed_at is not None:
+                if self.now > worker.dismissed_at + _GOODBYE_S:
+                    self._remove(worker, kill=True)
+            # One that has connected has a last message or an end of file on its way, which says more.
+            elif worker.number in exits and worker.line.heard_at is None:
+                self._remove(worker, kill=True)
+                yield worker, Lost(how=f"it did not start: {exits[worker.number]}")
+            elif self.backend.has_processes and (how := self._examine(worker)):
+                self._remove(worker, kill=True)
+                yield worker, Lost(how=how)
+
+    def _examine(self, worker: Worker) -> str | None:
+        vitals, policy = worker.vitals, self._policy
+        if worker.stalled_at is not None:
+            if self.now < worker.stalled_at + _STACK_WAIT_S:
+                return None
+            if vitals and vitals.heard_at > vitals.beat_at + 2 * self._beat_every_s:  # Native code has the GIL.
+                self._output(worker.rank, "Stuck at:")
+                for text in worker.line.pulse.decode(errors="replace").rpartition("Timeout (")[2].splitlines()[1:]:
+                    self._output(worker.rank, text)
+            return f"it stalled for over {policy.stall_timeout_s:g} s (recovery.stall_timeout); its stack is in the logs"
+        match vitals and diagnose(vitals, self.now, policy):
+            case "silent":
+                return f"it sent no heartbeat for {policy.heartbeat_timeout_s:g} s (recovery.heartbeat_timeout)"
+            case "stalled":
+                worker.stalled_at = self.now
+                self.send(worker, ShowStack())
+        return None
+
+    def _print(self, worker: Worker, printed: Printed) -> None:
+        worker.printed = printed.offset
+        for text in printed.lines:
+            self._output(worker.rank, text)
+
+    def _remove(self, worker: Worker, *, kill: bool) -> None:
+        del self._workers[worker.number]
+        hello = worker.hello
+        if hello and hello.process.is_local:  # A crashed worker's last words are still in its file.
+            for printed in read_spool(Path(hello.spool), worker.printed, to_end=True):
+                self._print(worker, printed)
+            Path(hello.spool).unlink(missing_ok=True)
+        self.hub.forget(worker.number)
+        if kill:
+            self.backend.kill(worker.number, hello.node if hello else None, hello.process if hello else None)
+        else:
+            self.backend.release(worker.number)

@@ -1,0 +1,106 @@
+"""Runs workers for something other than training. It claims nothing, so it can go beside a live run."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+from orchestrator.backends import Backend
+from orchestrator.batching import micro_batch_setting
+from orchestrator.control.crew import Crew, Lost, Worker
+from orchestrator.control.mandate import Mandate
+from orchestrator.control.recorder import describe_failure
+from orchestrator.control.restarts import explain
+from orchestrator.control.saves import Fallbacks
+from orchestrator.errors import InputError, RunError
+from orchestrator.planning import Inventory, make_plan
+from orchestrator.rank import messages as m
+from orchestrator.spec import Ranks
+from orchestrator.store import Store
+
+Output = Callable[[int, str], None]
+
+
+def probe(mandate: Mandate, backend: Backend) -> Inventory:
+    with contextlib.closing(Crew(backend, mandate.build(None), lambda *_: None)) as crew:
+        crew.hire(1)
+        return next(message.inventory for _, message in _news(crew, mandate) if isinstance(message, m.Built))
+
+
+@dataclass
+class ErrandRunner:
+    mandate: Mandate
+    store: Store
+    backend: Backend
+    output: Output
+    warn: Callable[[str], None]
+    step: int = 0  # Of the checkpoint that was used.
+    result: JsonValue = None
+
+    def run(self, task: m.Task) -> Generator[str, None, None]:
+        """Yields any predictions in the dataset's order. The ranks wait when they get too far ahead."""
+        mandate = self.mandate
+        fallbacks = Fallbacks(self.store, mandate.checkpoints, self.warn)
+        room = self.backend.room()
+        if not (ranks := min(mandate.job.ranks.max, room.ranks)):
+            raise InputError(f"The cluster has no room for a rank. {room.description}", setting="resources")
+        with contextlib.closing(Crew(self.backend, mandate.build(self.store.url), self.output)) as crew:
+            crew.hire(ranks)
+            finished, next_batch = 0, 0
+            early: dict[int, tuple[str, ...]] = {}
+            for worker, message in _news(crew, mandate):
+                match message:
+                    case m.Built():
+                        crew.send(worker, self._prepare(message))
+                    case m.Ready() if not crew.attempt and all(w.ready or w.hello is None for w in crew.workers):
+                        self._launch(crew, task, fallbacks)
+                    case m.Unreadable() if message.attempt == crew.attempt:
+                        fallbacks.condemn(message.checkpoint, message.reason)
+                        self._launch(crew, task, fallbacks)
+                    case m.Predicted():
+                        early[message.batch] = message.lines
+                        while next_batch in early:
+                            yield from early.pop(next_batch)
+                            next_batch += 1
+                        crew.hub.acknowledge(next_batch, now=True)
+                    case m.Finished():
+                        self.result, finished = message.result, finished + 1
+                        if finished == len(crew.members):
+                            return
+
+    def _prepare(self, built: m.Built) -> m.Prepare:
+        mandate = self.mandate  # No step is shared, so any number of ranks will do.
+        job = mandate.job.model_copy(update={"ranks": Ranks()})
+        plan = make_plan(job, built.inventory, mandate.source, mandate.pins)
+        return m.Prepare(plan=plan.for_rank(0), horizon=plan.pins.horizon, schedule_changed=True)
+
+    def _launch(self, crew: Crew, task: m.Task, fallbacks: Fallbacks) -> None:
+        assert fallbacks.newest is not None
+        checkpoint = fallbacks.newest.id
+        self.step = checkpoint.step
+        for worker in crew.workers:
+            if not worker.ready:  # It found no room, and the others need not wait.
+                crew.dismiss(worker)
+        crew.form(crew.workers)
+        for worker in crew.members:
+            order = m.Errand(
+                task=task, checkpoint=checkpoint, attempt=crew.attempt, rank=worker.rank, world_size=len(crew.members)
+            )
+            crew.send(worker, order)
+
+
+def _news(crew: Crew, mandate: Mandate) -> Iterator[tuple[Worker, m.Message]]:
+    """An errand loses nothing by failing, so any failure ends it."""
+    broken: tuple[float, m.Broken] | None = None
+    while not broken or crew.now < broken[0] + mandate.job.recovery.heartbeat_timeout_s:
+        for worker, message in crew.poll():
+            if isinstance(message, m.Failed) and message.kind == "input":
+                raise InputError(message.summary, setting=message.setting)
+            if isinstance(message, m.Failed | Lost):
+                raise RunError(explain(describe_failure(worker, message, None, micro_batch_setting(mandate.job.batching))))
+            yield worker, message
+            if isinstance(message, m.Broken) and message.attempt == crew.attempt:  # A cause should follow.
+                broken = broken or (crew.now, message)
+        broken = broken if broken and broken[1].attempt == crew.attempt else None
+    raise RunError(f"The ranks lost touch with each other: {broken[1].error}")

@@ -1,0 +1,37 @@
+"""Tells a worker that is slow from one that is frozen or stuck."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.rank.messages import Beat
+from orchestrator.spec import Recovery
+
+_COLD_PATIENCE = 10  # Building, loading and the first pass, which may compile, get this many stall timeouts.
+
+
+@dataclass(frozen=True)
+class Vitals:
+    heard_at: float
+    beat: Beat
+    beat_at: float
+
+    def doing_for_s(self, now: float) -> float:
+        return self.beat.for_s + now - self.beat_at
+
+
+def diagnose(vitals: Vitals, now: float, policy: Recovery) -> Literal["silent", "stalled"] | None:
+    if now - vitals.heard_at > policy.heartbeat_timeout_s:
+        return "silent"
+    # Only what the worker has vouched for counts: a frozen one is silent, however long ago it began its work.
+    allowed_s = policy.stall_timeout_s * (1 if vitals.beat.warm else _COLD_PATIENCE)
+    if vitals.beat.doing == "working" and vitals.doing_for_s(vitals.heard_at) > allowed_s:
+        return "stalled"
+    return None
+
+
+def is_deadlocked(ranks: Sequence[Vitals], policy: Recovery) -> bool:
+    """Whether every rank has long been waiting for the others, as when the network between them is cut."""
+    return bool(ranks) and all(
+        rank.beat.doing == "waiting for peers" and rank.beat.for_s > policy.stall_timeout_s for rank in ranks
+    )

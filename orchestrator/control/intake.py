@@ -1,0 +1,76 @@
+"""Resolves the plan from the first worker that has built the recipe, and holds later ones to it."""
+
+from orchestrator.checkpoint.manifest import SaveId
+from orchestrator.control.mandate import Mandate
+from orchestrator.errors import InputError
+from orchestrator.planning import Plan, make_plan
+from orchestrator.rank.messages import Built, Prepare
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.ownership import Ownership
+from orchestrator.runs.records import Branch, Launch
+
+
+class Intake:
+    def __init__(self, mandate: Mandate, ownership: Ownership, journal: Journal) -> None:
+        self._mandate = mandate
+        self._ownership = ownership
+        self._journal = journal
+        self._first: tuple[Built, Plan] | None = None
+        self.has_launched = False
+
+    def misfit(self, built: Built) -> str | None:
+        """Why a later worker cannot share a step with the others."""
+        if self._first is None or built.inventory == self._first[0].inventory:
+            return None
+        first, now = self._first[0].inventory, built.inventory
+        what = "another model"
+        if now.tensors == first.tensors:
+            what = f"other data ({now.train_length} training samples; the others have {first.train_length})"
+        return f"A new rank built {what}. The recipe's files must be the same on every node, and stay so during a run."
+
+    def admit(self, built: Built, seat: int) -> Prepare:
+        mandate, previous = self._mandate, self._mandate.previous
+        if self._first is None:
+            self._first = built, self._plan(built)
+            if previous and previous.train_length != built.inventory.train_length:
+                lengths = f"{previous.train_length} to {built.inventory.train_length}"
+                self._journal.caveat(f"the training data went from {lengths} samples")
+        first, plan = self._first
+        if differences := (previous.platform if previous else first.platform).differences(built.platform):
+            self._journal.caveat(f"a rank joined with {', '.join(differences)}")
+        for caveat in built.caveats:
+            self._journal.caveat(caveat)
+        part = plan.for_rank(min(seat, plan.most_ranks - 1))
+        return Prepare(plan=part, horizon=plan.pins.horizon, schedule_changed=mandate.schedule_changed)
+
+    def launch(self, checkpoint: SaveId | None) -> None:
+        """The point of no return: from here on, this owner's settings and branch are the run's."""
+        assert self._first is not None
+        (built, plan), mandate = self._first, self._mandate
+        launch = Launch(
+            job=mandate.job,
+            folder=str(mandate.folder),
+            code=mandate.code.digest,
+            pins=plan.pins,
+            hooks=built.inventory.hooks,
+            train_length=plan.train_length,
+            platform=built.platform,
+            branch=Branch(owner=checkpoint.owner, step=checkpoint.step) if checkpoint else None,
+        )
+        self._ownership.record_launch(launch, mandate.code)
+        self.has_launched = True
+        for kind, text in (*mandate.notices, *(("note", note) for note in plan.notes)):
+            self._journal.event(kind, text)
+
+    def _plan(self, built: Built) -> Plan:
+        mandate, store = self._mandate, self._ownership.run.store
+        plan = make_plan(mandate.job, built.inventory, mandate.source, mandate.pins)
+        needed, free = plan.replica.memory.weights + plan.replica.memory.optimizer, store.free_bytes()
+        if free is not None and free < needed:
+            raise InputError(
+                f"A checkpoint takes about {needed / 2**20:,.1f} MiB, and {store.url} has {free / 2**20:,.1f} free. "
+                "Make room, or set storage to another folder.",
+                setting="storage",
+            )
+        self._journal.update(steps=plan.steps, most_ranks=plan.most_ranks)
+        return plan

@@ -1,0 +1,48 @@
+"""What a controller is asked to do."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.checkpoint.manifest import SaveId
+from orchestrator.placement import WeightSource
+from orchestrator.planning import Pins
+from orchestrator.rank.faults import Fault
+from orchestrator.rank.messages import Build
+from orchestrator.runs.code import Code
+from orchestrator.runs.records import Launch
+from orchestrator.spec import Job
+
+
+@dataclass
+class Rehearsal:
+    """Faults to inject, and what came of them."""
+
+    faults: list[Fault] = field(default_factory=list)  # Those still to come.
+    fired: list[Fault] = field(default_factory=list)
+    weights: dict[int, dict[str, str]] | None = None  # Given as {}, it gets each tensor's hash at each step.
+
+    def record(self, fault: Fault) -> None:
+        if fault in self.faults:  # Several ranks may report one fault.
+            self.faults.remove(fault)
+            self.fired.append(fault)
+
+
+@dataclass(frozen=True)
+class Mandate:
+    job: Job
+    folder: Path
+    code: Code
+    source: WeightSource | None = None
+    previous: Launch | None = None  # None starts from the first weights.
+    checkpoints: tuple[SaveId, ...] = ()  # To go on from, the last by choice.
+    schedule_changed: bool = False
+    notices: tuple[tuple[str, str], ...] = ()  # The kind and the text of events for the launch.
+    rehearsal: Rehearsal = field(default_factory=Rehearsal)
+
+    @property
+    def pins(self) -> Pins | None:
+        return self.previous.pins if self.previous else None
+
+    def build(self, run: str | None) -> Build:
+        splits = self.pins.splits if self.pins else self.job.ranks.max
+        return Build(job=self.job, folder=str(self.folder), code=self.code, run=run, splits=splits)

@@ -1,0 +1,80 @@
+"""Tells the journal what the ranks report, with each step once, and what each outage cost."""
+
+import time
+from collections.abc import Sequence
+
+from orchestrator.control.crew import Lost, Worker
+from orchestrator.control.restarts import Failure
+from orchestrator.rank.messages import Failed, Measured, Started
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.records import RankStatus
+
+
+class Recorder:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._last = (0, False)  # The place of the last row.
+        self._furthest = 0
+        self._failed_at: float | None = None
+        self._redone = 0
+
+    def started(self, started: Started, members: Sequence[Worker], *, is_first: bool) -> None:
+        step = started.step
+        if is_first or started.source != "memory":
+            self._redone += max(self._last[0] - step, 0)
+            self._last, self._furthest = (step, False), max(self._furthest, step)
+        ranks = tuple(
+            RankStatus(rank=worker.rank, pid=worker.hello.process.pid, node=worker.line.address)
+            for worker in members
+            if worker.hello
+        )
+        self._journal.update(state="running", reason=None, step=self._last[0], attempt=started.attempt, ranks=ranks)
+        origin = {"first weights": "the start", "checkpoint": f"the checkpoint at step {step}", "memory": f"step {step}"}
+        text = f"Training on {len(ranks)} rank{'s' * (len(ranks) > 1)} from {origin[started.source]}."
+        self._journal.event("attempt", text, attempt=started.attempt, step=step, ranks=len(ranks), source=started.source)
+
+    def measured(self, measured: Measured) -> bool:
+        """Returns whether it is a step that had never been done before."""
+        if measured.place <= self._last:  # After a failure, rows are sent again to be safe.
+            return False
+        self._last = step, _ = measured.place
+        self._journal.measure(measured.row)
+        if step <= self._furthest:
+            return False
+        self._furthest = step
+        return True
+
+    def recovered(self) -> None:
+        if self._failed_at is not None:
+            seconds, redone = time.monotonic() - self._failed_at, self._redone
+            text = f"Recovered in {seconds:.2f} s, with {redone or 'no'} step{'s' * (redone != 1)} redone."
+            self._journal.event("recovered", text, seconds=seconds, redone=redone, step=self._last[0])
+            self._failed_at, self._redone = None, 0
+
+    def failed(self, failure: Failure, rank: int | None, *, is_first: bool) -> None:
+        self._failed_at = self._failed_at or time.monotonic()
+        self._journal.event("failure", failure.text, "warning" if is_first else "detail", rank=rank, step=failure.step)
+        if is_first and failure.traceback:
+            self._journal.event("traceback", failure.traceback.rstrip(), "detail", rank=rank)
+
+
+def describe_failure(worker: Worker, loss: Failed | Lost, step: int | None, memory_remedy: str) -> Failure:
+    if isinstance(loss, Failed):
+        when = "while starting" if loss.step is None else f"after step {loss.step}"
+        return Failure(
+            text=f"Rank {worker.rank} failed {when}: {loss.summary}",
+            hired_at=worker.hired_at,
+            step=loss.step,
+            attempt=loss.attempt or -worker.number,  # Each start is a try of its own.
+            error=loss.summary,
+            traceback=loss.traceback,
+            hint=loss.hint,
+        )
+    where = f" (pid {worker.hello.process.pid} on {worker.line.address})" if worker.hello else ""
+    when = "" if step is None else f" after step {step}"
+    return Failure(
+        text=f"Rank {worker.rank}{where} was lost{when}: {loss.how}.",
+        hired_at=worker.hired_at,
+        step=step,
+        hint=f"If it was killed for running out of memory, {memory_remedy}." if loss.vanished else "",
+    )

@@ -1,0 +1,181 @@
+"""The controller's side of checkpoints: it alone commits them, and it knows which one to go back to."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+from orchestrator.checkpoint.assembly import assemble, first_disagreement
+from orchestrator.checkpoint.catalog import committed, on_line
+from orchestrator.checkpoint.manifest import Damaged, Manifest, Part, SaveId
+from orchestrator.checkpoint.reading import read_manifest
+from orchestrator.checkpoint.retention import expired, sweep
+from orchestrator.errors import RunError
+from orchestrator.rank.faults import ControllerPhase
+from orchestrator.rank.messages import Saved, Settled
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.ownership import Ownership
+from orchestrator.spec import Job
+from orchestrator.store import Store
+
+_RETRY_AFTER_S = 2.0
+
+
+class Fallbacks:
+    """The checkpoints to go back to, newest last. One that proves damaged gives way to the one before."""
+
+    def __init__(self, store: Store, saves: Sequence[SaveId], warn: Callable[[str], None]) -> None:
+        self._store = store
+        self._warn = warn
+        self._saves = list(saves)
+        self.damaged: set[SaveId] = set()
+        self.newest: Manifest | None = None
+        self._open_newest()
+
+    def add(self, manifest: Manifest) -> None:
+        self._saves.append(manifest.id)
+        self.newest = manifest
+
+    def discard(self, save: SaveId) -> None:
+        self._saves = [other for other in self._saves if other != save]
+
+    def condemn(self, save: SaveId, reason: str) -> None:
+        if save not in self.damaged:
+            self._drop(save, reason)
+            self._open_newest()
+
+    def _open_newest(self) -> None:
+        while self._saves:
+            try:
+                self.newest = read_manifest(self._store, self._saves[-1])
+                return
+            except Damaged as error:
+                self._drop(self._saves[-1], str(error))
+
+    def _drop(self, save: SaveId, reason: str) -> None:
+        self.damaged.add(save)
+        self.discard(save)
+        problem = f"The checkpoint at step {save.step} is damaged: {reason}."
+        if not self._saves:
+            raise RunError(
+                f"{problem} There is no good one to go back to. Restore {self._store.url} from a copy, "
+                "or start over with `run --fresh`, which moves this run aside."
+            )
+        self._warn(f"{problem} Going back to step {self._saves[-1].step}.")
+
+
+class Saves:
+    def __init__(
+        self,
+        job: Job,
+        ownership: Ownership,
+        journal: Journal,
+        candidates: Sequence[SaveId],
+        reach: Callable[[ControllerPhase, int], None],
+    ) -> None:
+        self._job = job
+        self._ownership = ownership
+        self._store = ownership.run.store
+        self._journal = journal
+        self._reach = reach
+        self.fallbacks = Fallbacks(self._store, candidates, lambda text: journal.event("damage", text, "warning"))
+        self._reports: list[Saved] = []
+        self._summaries: dict[SaveId, tuple[bool, list[str]]] = {}  # Whether it was the best, and its files.
+        self._settled_at = 0.0
+        self._failing_since: float | None = None
+
+    @property
+    def newest(self) -> SaveId | None:
+        return self.fallbacks.newest.id if self.fallbacks.newest else None
+
+    @property
+    def step(self) -> int:
+        return self.newest.step if self.newest else 0
+
+    @property
+    def frozen_hashes(self) -> dict[str, str]:
+        manifest = self.fallbacks.newest
+        return {key: manifest.tensors[key].pieces[0].hash or "" for key in manifest.frozen} if manifest else {}
+
+    def forget_unfinished(self) -> None:
+        self._reports.clear()
+
+    def is_resting(self, now: float) -> bool:
+        return self._failing_since is not None and now < self._settled_at + _RETRY_AFTER_S
+
+    def take_turn(self, now: float) -> bool:
+        """Whether to ask for a save now: a timed one, or another try."""
+        every = self._job.checkpoint.every
+        timed = every is not None and every.unit == "seconds" and now >= self._settled_at + every.count
+        if self._reports or not (timed or (self._failing_since is not None and not self.is_resting(now))):
+            return False
+        self._settled_at = now
+        return True
+
+    def collect(self, report: Saved, world_size: int, now: float) -> Settled | None:
+        """Commits once every rank has reported. A save that fails is tried again until the stall timeout."""
+        self._reports.append(report)
+        if len(self._reports) < world_size:
+            return None
+        reports, self._reports, self._settled_at = self._reports, [], now
+        error = next((report.error for report in reports if report.error), None)
+        if error is None:
+            try:
+                self._commit(sorted((r.part for r in reports if r.part), key=lambda part: part.rank))
+                self._failing_since = None
+            except OSError as refusal:
+                error = refusal.strerror or repr(refusal)
+        if error is not None:
+            self._note_failure(report.id, error, now)
+        with contextlib.suppress(OSError):  # The next save prunes what this one could not.
+            self._prune()
+        return Settled(step=report.id.step, frozen=self.frozen_hashes)
+
+    def _commit(self, parts: Sequence[Part]) -> None:
+        """The ranks have synced the data. Then come the metrics, and the manifest last."""
+        save = parts[0].id
+        if spoiled := [key.removeprefix("model/") for part in parts for key in part.non_finite]:
+            raise RunError(
+                f"{spoiled[0]} is not finite after step {save.step}, so that step was not saved. "
+                "Lower the LR, or set optimizer.clip_norm."
+            )
+        if key := first_disagreement(parts):
+            self._journal.caveat(f"the ranks disagree on {key}, so the recipe's state depends on the rank")
+        manifest = assemble(parts, self.fallbacks.newest, time.time())
+        self._reach("commit", save.step)
+        self._journal.flush(durable=True)
+        self._reach("manifest", save.step)
+        self._store.put(save.manifest_key, manifest.encode())
+        self.fallbacks.add(manifest)
+        self._journal.update(checkpoint=save.step)
+        self._journal.event("checkpoint", f"Saved step {save.step}.", "detail", step=save.step)
+
+    def _note_failure(self, save: SaveId, error: str, now: float) -> None:
+        problem = f"Step {save.step} could not be saved to {self._store.url}: {error}."
+        if self._failing_since is None:
+            self._failing_since = now
+            self._journal.event("save failed", f"{problem} Trying again.", "warning", step=save.step)
+        elif now - self._failing_since > self._job.recovery.stall_timeout_s:
+            raise RunError(f"{problem} No save has worked for recovery.stall_timeout. Fix that, then resume.")
+
+    def _prune(self) -> None:
+        self._ownership.confirm()
+        saves = committed(self._store)
+        self._summaries = {save: summary for save in saves if (summary := self._summarise(save))}
+        line = self._ownership.run.line(self._ownership.number)
+        good = [save for save in on_line(self._summaries, line) if save not in self.fallbacks.damaged]
+        if self._failing_since is None:  # Only then is the newest one known to be good.
+            for save in expired(good, [save for save in good if self._summaries[save][0]], self._job.checkpoint):
+                self._store.delete(save.manifest_key)
+                del self._summaries[save]
+                self.fallbacks.discard(save)
+                self._reach("prune", self.step)
+        sweep(self._store, {file for _, files in self._summaries.values() for file in files}, self._ownership.number)
+
+    def _summarise(self, save: SaveId) -> tuple[bool, list[str]] | None:
+        if save in self._summaries:
+            return self._summaries[save]
+        try:
+            manifest = read_manifest(self._store, save)
+        except Damaged:
+            return None
+        return manifest.is_best, list(manifest.files)

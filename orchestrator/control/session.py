@@ -1,0 +1,67 @@
+"""A controller's whole tenure: claim the run, drive it, and leave a true status however that ends."""
+
+import contextlib
+from collections.abc import Callable
+
+from orchestrator.backends import Backend
+from orchestrator.control.controller import Controller
+from orchestrator.control.mandate import Mandate
+from orchestrator.control.signals import catching_signals
+from orchestrator.errors import InputError, Interrupted, RunError
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.journal import Journal, Watcher
+from orchestrator.runs.ownership import Ownership, TakenOver
+from orchestrator.runs.records import Status
+
+_LEAST_LEASE_S = 5.0
+
+OpenBackend = Callable[[], contextlib.AbstractContextManager[Backend]]
+
+
+def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher: Watcher | None) -> Status:
+    """Returns once the run has stopped or succeeded. Any other end raises."""
+    before = run.status() if mandate.previous else None
+    first = Status(name=run.name, path=run.store.url)
+    if before:
+        first = before.model_copy(update={"state": "pending", "reason": None, "ranks": ()})
+    lease_s = max(_LEAST_LEASE_S, 3 * mandate.job.recovery.heartbeat_timeout_s)
+    with catching_signals(defer_first=False), Ownership(run, first, lease_s) as ownership:
+        journal, controller = Journal(ownership, watcher), None
+        try:
+            journal.update()
+            controller = Controller(mandate, ownership, journal)
+            # In this order, because Ray puts in a SIGTERM handler of its own.
+            with open_backend() as backend, catching_signals(defer_first=True) as interruption:
+                ended = controller.run(backend, interruption)
+            if ended.state == "failed":
+                raise RunError(ended.reason)
+        except TakenOver:
+            raise
+        except BaseException as error:
+            _record_early_end(error, journal, controller, before)
+            raise
+        _close(journal, ended.state, ended.reason, step=controller.saves.step)
+    if interruption.signal and ended.state == "stopped":
+        raise Interrupted(interruption.signal)
+    return journal.status
+
+
+def _record_early_end(
+    error: BaseException, journal: Journal, controller: Controller | None, before: Status | None
+) -> None:
+    has_launched = controller is not None and controller.intake.has_launched
+    if before and not has_launched and isinstance(error, InputError | KeyboardInterrupt):
+        journal.update(**dict(before))  # Nothing happened to the run.
+    elif isinstance(error, KeyboardInterrupt):
+        _close(journal, "stopped", "it was interrupted, with no time to save", controller.saves.step if controller else 0)
+    else:
+        reason = str(error) if isinstance(error, InputError | RunError) else repr(error)
+        _close(journal, "failed", reason, journal.status.step)
+
+
+def _close(journal: Journal, state: str, reason: str | None, step: int) -> None:
+    steps = step if state == "succeeded" else journal.status.steps  # With epochs or patience it was an estimate.
+    journal.update(state=state, reason=reason, step=step, steps=steps, ranks=())
+    journal.event(state, f"{state.capitalize()} at step {step}: {reason}", "detail", step=step)
+    with contextlib.suppress(OSError, TakenOver):
+        journal.flush(durable=True)

@@ -1,0 +1,100 @@
+"""How many workers the run should have, and which of them make up the next attempt."""
+
+from orchestrator.control.crew import Crew, Worker
+from orchestrator.runs.journal import Journal
+from orchestrator.spec import Ranks
+
+_PLACEMENT_PATIENCE_S = 60.0  # A worker that has not connected by now is waiting behind another job.
+
+
+class Staffing:
+    def __init__(self, crew: Crew, ranks: Ranks, journal: Journal) -> None:
+        self._crew = crew
+        self._journal = journal
+        self._floor = ranks.min
+        self._wanted = ranks.max if crew.backend.has_processes else 1
+        self._hire_at = 0.0
+        self.is_mustering = False  # Whether the next attempt waits for every worker, as a rehearsal may ask.
+
+    @property
+    def _least(self) -> int:
+        return min(self._floor, self._wanted)
+
+    @property
+    def _staying(self) -> list[Worker]:
+        return [worker for worker in self._crew.workers if not worker.leaving]
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the fewest ranks are out of reach. While a replacement is only starting, they are not."""
+        crew = self._crew
+        unplaced = sum(w.hello is None and crew.now > w.hired_at + _PLACEMENT_PATIENCE_S for w in crew.workers)
+        return min(crew.backend.room().ranks, self._wanted - unplaced) < self._least
+
+    @property
+    def wants_another_line_up(self) -> bool:
+        members = self._crew.members
+        return len(members) != min(self._wanted, sum(worker.ready for worker in self._staying))
+
+    def await_room(self) -> bool:
+        backend, least = self._crew.backend, self._least
+        room = backend.room()
+        if backend.fits_now(least) and room.ranks >= least:
+            return True
+        why = f"the cluster has room for {room.ranks}" if room.ranks < least else "other work is using the cluster"
+        reason = f"Waiting for {least} rank{'s' * (least > 1)}: {why}. {room.description}"
+        status = self._journal.status
+        # Ray takes a moment to grant even what is free.
+        if reason != status.reason and (room.ranks < least or self._crew.now > self._hire_at + 2):
+            self._journal.update(state="pending", reason=reason, ranks=())
+            self._journal.event("waiting", reason)
+        return False
+
+    def hold_off(self, delay_s: float) -> None:
+        self._hire_at = self._crew.now + delay_s
+
+    def replenish(self) -> None:
+        """Safe during an attempt: it leaves the members alone."""
+        for worker in self._crew.workers:
+            if worker not in self._crew.members and (worker.leaving or len(self._staying) > self._wanted):
+                self._crew.dismiss(worker)
+        if self._crew.now >= self._hire_at:
+            self._crew.hire(self._wanted)
+
+    def adjust(self) -> None:
+        """Between attempts, when anyone may go. Those who hold the state are the last to."""
+        by_use = sorted(self._staying, key=lambda worker: (not worker.holds_state, not worker.ready))
+        for worker in by_use[self._wanted :]:
+            self._crew.dismiss(worker)
+        self._crew.members = ()
+        self.replenish()
+
+    def line_up(self) -> list[Worker]:
+        """Survivors go on at once. A new gang waits for the fewest ranks, and for those that are nearly there."""
+        ready = [worker for worker in self._staying if worker.ready]
+        if self.is_mustering:
+            self.is_mustering = len(ready) < self._wanted
+            return [] if self.is_mustering else ready
+        is_complete = len(ready) >= self._least and all(w.ready or w.hello is None for w in self._staying)
+        return ready if is_complete or any(worker.holds_state for worker in ready) else []
+
+    def dismiss_all(self) -> None:
+        self._hire_at = max(self._hire_at, self._crew.now)
+        for worker in self._crew.workers:
+            self._crew.dismiss(worker)
+
+    def resize(self, ranks: int) -> None:
+        most = (self._journal.status.most_ranks or ranks) if self._crew.backend.has_processes else 1
+        self._wanted = min(ranks, most)
+        self._journal.event("resize", f"Resizing to {self._wanted} rank{'s' * (self._wanted > 1)}.", ranks=self._wanted)
+
+    def notice_drains(self) -> None:
+        draining = self._crew.backend.room().draining
+        for worker in self._crew.workers:
+            if worker.hello and worker.hello.node in draining:
+                self.give_notice(worker, "is on a node that is draining")
+
+    def give_notice(self, worker: Worker, why: str) -> None:
+        if not worker.leaving:
+            worker.leaving = True
+            self._journal.event("preemption", f"Rank {worker.rank} {why}, and leaves after a save.", rank=worker.rank)

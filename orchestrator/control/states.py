@@ -1,0 +1,38 @@
+"""The controller's states, each with the data that only it needs.
+
+    Waiting ──> Gathering <──> Training
+       ^────────────┴──> Ended
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The cluster has no room for the fewest ranks. The run holds nothing."""
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """Between attempts: workers are starting, or the last attempt has just ended."""
+
+    is_saved: bool = False  # Whether the newest checkpoint has all that the workers hold.
+
+
+@dataclass
+class Training:
+    attempt: int
+    started: bool = False
+    pausing: Literal["no", "yes", "after a save"] = "no"
+    paused: set[int] = field(default_factory=set)
+    broken: tuple[float, str] | None = None  # When a rank first found the group broken, and what it saw.
+
+
+@dataclass(frozen=True)
+class Ended:
+    state: Literal["stopped", "succeeded", "failed"]
+    reason: str | None = None
+
+
+State = Waiting | Gathering | Training | Ended

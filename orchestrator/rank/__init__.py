@@ -1,0 +1,1 @@
+"""What runs in a worker. `messages`, `link`, `output`, `faults` and `worker` load without torch."""

@@ -1,0 +1,56 @@
+"""Keeps what a forward pass changes in the model, such as BatchNorm's statistics, free of the rank count.
+
+Every micro-batch starts from the step's first values, and the step keeps what micro-batch 0 left.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+
+class Buffers:
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = list(model.named_modules())
+        self._marked: dict[str, torch.Tensor] = {}
+        self._places: dict[str, tuple[nn.Module, str]] = {}
+
+    @torch.no_grad()
+    def mark(self) -> None:
+        """Remembers the present values."""
+        self._places = dict(self._find())
+        marked, self._marked = self._marked, {}
+        for name, place in self._places.items():
+            live, copy = getattr(*place), marked.get(name)
+            self._marked[name] = copy.copy_(live) if copy is not None and _alike(live, copy) else live.clone()
+
+    def changes(self) -> dict[str, torch.Tensor]:
+        return {name: live.detach().clone() for name, live, marked in self._pairs() if not torch.equal(live, marked)}
+
+    def rewind(self) -> None:
+        self.apply(self._marked)
+
+    @torch.no_grad()
+    def apply(self, values: Mapping[str, torch.Tensor]) -> None:
+        for name, live, _ in self._pairs():
+            if name in values:
+                live.detach().copy_(values[name])
+
+    def _pairs(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """A buffer that has changed shape is a cache, which its module keeps in step with other fields."""
+        for name, marked in self._marked.items():
+            live = getattr(*self._places[name])  # Looked up anew, since a module may assign another tensor.
+            if live is not None and _alike(live, marked):
+                yield name, live, marked
+
+    def _find(self) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
+        for prefix, module in self._modules:
+            for name, buffer in module._buffers.items():
+                if buffer is not None and buffer.layout == torch.strided and 0 not in buffer.stride():
+                    yield f"{prefix}.{name}", (module, name)
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                yield f"{prefix}.weight", (module, "weight")  # It rescales the rows that it looks up.
+
+
+def _alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype)

@@ -1,0 +1,75 @@
+"""Passes over a whole split without training: each sample once, in the same batches at any rank count."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from itertools import chain, islice, tee
+from typing import Any
+
+from orchestrator.checkpoint.manifest import BestScore
+from orchestrator.errors import InputError
+from orchestrator.rank.attempt import Attempt
+from orchestrator.rank.buffers import Buffers
+from orchestrator.rank.loader import Loader, Portion
+from orchestrator.rank.replica import Replica
+from orchestrator.rank.scores import Means, read_loss
+from orchestrator.rank.seeding import seed_streams
+from orchestrator.runs.records import Row
+from orchestrator.spec import Best
+
+
+def run_over(
+    split: str, method: Callable[[Any, Any], Any], replica: Replica, loader: Loader, attempt: Attempt
+) -> Generator[tuple[Portion, Any], None, None]:
+    """Yields what `method` makes of each of this rank's micro-batches. Close it, to leave eval mode."""
+    group, buffers = attempt.group, Buffers(replica.model)
+    numbered = islice(enumerate(loader.batcher(split).in_order()), group.rank, None, group.size)
+    portions: Iterator[Portion] = (Portion(split, 0, 0, number, indices) for number, indices in numbered)
+
+    def forecast(first: Portion) -> Iterator[Portion]:
+        nonlocal portions
+        portions, ahead = tee(portions)
+        return chain([first], ahead)
+
+    attempt.link.progress(warm=False)
+    buffers.mark()
+    with replica.in_eval_mode():
+        while portion := next(portions, None):
+            batch = loader.load(portion, partial(forecast, portion))
+            seed_streams(replica.job.seed, "pass", split, portion.number)
+            with replica.autocast():
+                result = method(replica.runner, batch)
+            buffers.rewind()
+            yield portion, result
+            attempt.link.progress()
+            attempt.link.check()
+
+
+def evaluate(split: str, replica: Replica, loader: Loader, attempt: Attempt) -> Row:
+    own, samples = Means(), 0
+    with contextlib.closing(run_over(split, replica.recipe.evaluate, replica, loader, attempt)) as results:
+        for portion, result in results:
+            own.add(read_loss(result, len(portion.indices), "evaluate")[1])
+            samples += len(portion.indices)
+            attempt.reach("evaluate", replica.progress.step)
+    means, reports = Means(), attempt.group.gather((samples, own.to_json()))
+    for _, sums in reports:
+        means.merge(sums)
+    values = {"samples": sum(count for count, _ in reports)} | means.result()
+    return {"step": replica.progress.step} | {f"eval/{name}": value for name, value in values.items()}
+
+
+def judge(row: Row, goal: Best, best: BestScore | None, step: int) -> BestScore | None:
+    """The best score so far, after one more evaluation."""
+    if goal.metric not in row:
+        names = ", ".join(name for name in row if name != "step")
+        raise InputError(
+            f"checkpoint.best follows {goal.metric}, but evaluation gives {names}. Name one of those.",
+            setting="checkpoint.best",
+        )
+    value, sign = row[goal.metric], 1 if goal.mode == "min" else -1
+    if best is not None and best.metric != goal.metric:
+        best = None
+    if value is not None and (best is None or sign * value < sign * best.value):
+        return BestScore(metric=goal.metric, value=value, step=step)
+    return best and best.model_copy(update={"misses": best.misses + 1})

@@ -1,0 +1,53 @@
+"""Brings the ranks of a new attempt to one state: the newest in anyone's memory, or else the checkpoint's."""
+
+from typing import Literal
+
+from orchestrator.checkpoint.manifest import SaveId, State
+from orchestrator.checkpoint.reading import CheckpointReader
+from orchestrator.rank.attempt import Attempt
+from orchestrator.rank.replica import Replica, Snapshot
+from orchestrator.rank.transfer import list_contents, transfer
+from orchestrator.store import Store
+
+Source = Literal["first weights", "checkpoint", "memory"]
+
+
+def heal(replica: Replica, attempt: Attempt, store: Store, checkpoint: SaveId | None) -> Source:
+    progress = replica.progress
+    places = attempt.group.gather([replica.is_current, progress.step, progress.evaluated_step])
+    newest = max(places)
+    anyone_is_current, step, _ = newest
+    source: Source
+    if checkpoint and (not anyone_is_current or step < checkpoint.step):
+        load_checkpoint(replica, attempt, store, checkpoint)
+        source = "checkpoint"
+    else:
+        # First weights are sent too, in case building the model drew on something that no seed reaches.
+        if len(places) > 1 and (not anyone_is_current or min(places) != newest):
+            behind = not anyone_is_current or places[attempt.group.rank] != newest
+            _copy_from(places.index(newest), replica, attempt, behind)
+        source = "memory" if anyone_is_current else "first weights"
+    replica.is_current = True
+    return source
+
+
+def load_checkpoint(replica: Replica, attempt: Attempt, store: Store, checkpoint: SaveId) -> None:
+    """Raises `Damaged`, with the replica untouched."""
+    reader, tensors = CheckpointReader(store, checkpoint), {}
+    for key in reader.manifest.tensors:
+        tensors[key] = replica.layout.read(reader, key)
+        attempt.link.progress(warm=False)
+    attempt.reach("heal", checkpoint.step)
+    attempt.group.gather(None)  # If it is damaged for one rank, no other may go on from it.
+    replica.restore(Snapshot(reader.manifest.state, tensors))
+
+
+def _copy_from(source: int, replica: Replica, attempt: Attempt, behind: bool) -> None:
+    group = attempt.group
+    own = replica.snapshot() if group.rank == source else None
+    state, contents = group.gather(own and (own.state.model_dump_json(), list_contents(own.tensors)))[source]
+    state = State.model_validate_json(state)
+    attempt.reach("heal", state.progress.step)
+    tensors = transfer(group, source, contents, own.tensors if own else {}, wanted=behind)
+    if behind and own is None:
+        replica.restore(Snapshot(state, tensors))

@@ -1,0 +1,183 @@
+"""A worker's end of the channel. Threads keep it alive while the main one is inside the user's code."""
+
+import contextlib
+import faulthandler
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from orchestrator.rank.messages import (
+    GREETING_BYTES,
+    Beat,
+    Message,
+    Pause,
+    Ping,
+    Rendezvous,
+    Save,
+    Settled,
+    ShowStack,
+    Ticket,
+)
+
+_EXIT_GRACE_S = 5.0
+
+Doing = Literal["working", "waiting for peers", "idle"]
+
+
+class Superseded(BaseException):
+    """A newer order waits, or the controller is gone. No `except Exception` in a recipe can swallow it."""
+
+
+@dataclass
+class Signals:
+    """What the controller has said since one order. Each order has its own, so none can act on the wrong one."""
+
+    save: bool = False
+    pause: bool = False
+    settled: Settled | None = None
+    rendezvous: dict[tuple[int, str], bytes] = field(default_factory=dict)
+
+    def take_requests(self) -> tuple[bool, bool]:
+        """Whether to save and whether to pause. A request to save is answered once."""
+        pause = self.pause  # Read first, since it is set last.
+        if save := self.save:
+            self.save = False
+        return save, pause
+
+
+class Link:
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket = ticket
+        self._socket = self._connect("messages")
+        self.address: str = self._socket.getsockname()[0]  # Where the peers can reach this worker too.
+        self.recorded = 0
+        self._sending = threading.Lock()
+        self._news = threading.Condition()
+        self._orders: deque[tuple[Message, Signals]] = deque()
+        self._signals = Signals()
+        self._ended = False
+        self._closed = threading.Event()
+        self._activity: tuple[Doing, float, bool] = ("idle", time.monotonic(), False)
+        self._main = threading.get_ident()
+        self._beater = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._beater.start()
+        threading.Thread(target=self._listen, name="link", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._beater.join()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)  # Closing outright could discard our last message.
+
+    def send(self, message: Message) -> None:
+        with self._sending, contextlib.suppress(OSError):  # The listener notices, and ends the worker.
+            self._socket.sendall(message.encode())
+
+    def next_order(self) -> tuple[Message, Signals] | None:
+        """None once the controller has dismissed this worker, or is gone."""
+        with self.doing("idle"), self._news:
+            self._news.wait_for(lambda: self._orders or self._ended)
+            return None if self._ended else self._orders.popleft()
+
+    def check(self) -> None:
+        if self._orders or self._ended:
+            raise Superseded
+
+    def wait(self, condition: Callable[[], object], doing: Doing = "idle") -> None:
+        """Blocks until `condition`, which is tested at each message and each `wake`."""
+        with self.doing(doing), self._news:
+            self._news.wait_for(lambda: condition() or self._orders or self._ended)
+        self.check()
+
+    def await_news(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+        """`wait` for any thread but the main one. False if time ran out, or the present order did."""
+        signals = self._signals
+        with self._news:
+            self._news.wait_for(lambda: condition() or self._signals is not signals or self._ended, timeout_s)
+        return condition()
+
+    def wake(self) -> None:
+        with self._news:
+            self._news.notify_all()
+
+    def progress(self, *, warm: bool = True) -> None:
+        """Restarts the stall clock."""
+        self._activity = ("working", time.monotonic(), warm)
+
+    @contextlib.contextmanager
+    def doing(self, doing: Doing) -> Iterator[None]:
+        warm = self._activity[2]
+        self._activity = (doing, time.monotonic(), warm)
+        try:
+            yield
+        finally:
+            self.progress(warm=warm)
+
+    def _connect(self, purpose: str) -> socket.socket:
+        ticket = self._ticket
+        connection = socket.create_connection((ticket.host, ticket.port), timeout=30)
+        connection.settimeout(ticket.patience_s if ticket.own_process else None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(f"{ticket.token} {ticket.worker} {purpose}".encode().ljust(GREETING_BYTES))
+        return connection
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError), self._socket.makefile("rb") as lines:
+            for line in lines:
+                if line.endswith(b"\n"):
+                    self._take(Message.decode(line))
+                    self.wake()
+        self._ended = True
+        self.wake()
+        if self._ticket.own_process and not self._closed.wait(_EXIT_GRACE_S):
+            os._exit(1)  # The main thread is stuck, and nobody is left to kill it.
+        self._closed.wait()
+        self._socket.close()
+
+    def _take(self, message: Message) -> None:
+        signals = self._signals
+        match message:
+            case Ping():
+                self.recorded = message.recorded
+            case Save():
+                signals.save = True
+            case Pause():
+                signals.save |= message.save
+                signals.pause = True
+            case Settled():
+                signals.settled = message
+            case Rendezvous():
+                signals.rendezvous.update({(message.attempt, key): value for key, value in message.values.items()})
+            case ShowStack():
+                stack = traceback.format_stack(sys._current_frames()[self._main])
+                print("Stuck at (most recent call last):\n", *stack, sep="", end="", file=sys.stderr, flush=True)
+            case _:
+                self.recorded = 0  # The run may go back to a checkpoint.
+                self._signals = Signals()
+                self._orders.append((message, self._signals))
+
+    def _beat(self) -> None:
+        """Native code that holds the GIL silences this thread, though the process is alive.
+
+        So each beat also postpones faulthandler's watchdog, which needs no GIL. If that fires, it writes
+        the stacks to a second socket, and the controller takes them as a sign of life.
+        """
+        every_s = self._ticket.beat_every_s
+        with contextlib.ExitStack() as stack:
+            if self._ticket.own_process:
+                pulse = stack.enter_context(self._connect("pulse"))
+                stack.callback(faulthandler.cancel_dump_traceback_later)
+            while True:
+                if self._ticket.own_process:
+                    faulthandler.dump_traceback_later(3 * every_s, repeat=True, file=pulse.fileno())
+                doing, since, warm = self._activity
+                self.send(Beat(doing=doing, for_s=time.monotonic() - since, warm=warm))
+                if self._closed.wait(every_s):
+                    return

@@ -1,0 +1,152 @@
+"""Turns sample indices into batches on the device, here or ahead of time in loader processes."""
+
+import contextlib
+import copy
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from orchestrator.batching import Batcher, make_batcher
+from orchestrator.rank.building import Ingredients
+from orchestrator.rank.seeding import seed_streams
+from orchestrator.spec import NoBatching
+
+
+class Portion(NamedTuple):
+    """All that one micro-batch's content depends on."""
+
+    split: str
+    epoch: int
+    step: int  # The steps done before it. Zero outside training, so that evaluations are comparable.
+    number: int
+    indices: tuple[int, ...]
+
+
+class Loader:
+    def __init__(self, ingredients: Ingredients, splits: int) -> None:
+        self._ingredients = ingredients
+        self._splits = splits
+        self._kitchen = _Kitchen(ingredients)
+        self._queue = _Queue()
+        self._processes: DataLoader[Any] | None = None
+        self._batches: Iterator[Any] = iter(())
+
+    def batcher(self, split: str) -> Batcher:
+        job, recipe = self._ingredients.job, self._ingredients.recipe
+        return make_batcher(
+            job.batching,
+            seed=job.seed,
+            length=len(self._ingredients.datasets[split]),
+            splits=self._splits,
+            sample_length=lambda epoch, index: recipe.sample_length(self._kitchen.sample(split, epoch, index)),
+        )
+
+    def load(self, portion: Portion, forecast: Callable[[], Iterable[Portion]]) -> Any:
+        """`forecast` lists the portions from this one on. A wrong forecast costs time and changes nothing."""
+        if not self._ingredients.job.data.workers:
+            with _one_thread():
+                batch = self._kitchen[portion]
+        else:
+            if not self._queue.ordered or self._queue.ordered[0] != portion:
+                self._prefetch(forecast())
+            self._queue.ordered.popleft()
+            batch = next(self._batches)
+        device = self._ingredients.device
+        return batch if device.type == "cpu" else move(batch, device)
+
+    def close(self) -> None:
+        self._processes, self._batches = None, iter(())  # torch ends its processes with their last reference.
+        self._queue.ordered.clear()
+
+    def _prefetch(self, portions: Iterable[Portion]) -> None:
+        self._queue.portions = portions
+        self._processes = self._processes or DataLoader(
+            self._kitchen,
+            batch_size=None,
+            sampler=self._queue,
+            collate_fn=lambda batch: batch,
+            num_workers=self._ingredients.job.data.workers,
+            persistent_workers=True,
+            multiprocessing_context="fork",  # A recipe need not survive pickling.
+            worker_init_fn=_die_with_parent,
+        )
+        self._batches = iter(self._processes)
+
+
+def move(value: Any, device: torch.device) -> Any:
+    """Reaches through any mapping or sequence, and keeps its type."""
+    if callable(getattr(value, "to", None)):  # Tensors, and the likes of BatchEncoding and graphs.
+        return value.to(device)
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        value.update({key: move(item, device) for key, item in value.items()})
+        return value
+    if isinstance(value, Mapping):
+        return {key: move(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(type(value), "_make", type(value))(move(item, device) for item in value)
+    return value
+
+
+class _Kitchen(Dataset[Any]):
+    def __init__(self, ingredients: Ingredients) -> None:
+        self._ingredients = ingredients
+
+    def sample(self, split: str, epoch: int, index: int) -> Any:
+        seed_streams(self._ingredients.job.seed, "sample", split, epoch, index)
+        return self._ingredients.datasets[split][index]
+
+    def __getitem__(self, portion: Portion) -> Any:
+        job, recipe = self._ingredients.job, self._ingredients.recipe
+        if portion.split == "train" and torch.utils.data.get_worker_info():
+            recipe.context.step = portion.step  # A loader process runs ahead, on a copy of the recipe.
+        samples = [self.sample(portion.split, portion.epoch, index) for index in portion.indices]
+        if isinstance(job.batching, NoBatching):
+            return samples[0]
+        seed_streams(job.seed, "collate", portion.split, portion.step, portion.number)
+        return recipe.collate(samples)
+
+
+class _Queue:
+    """A sampler that can be pointed at other portions, and remembers those that it has handed out."""
+
+    def __init__(self) -> None:
+        self.portions: Iterable[Portion] = ()
+        self.ordered: deque[Portion] = deque()
+
+    def __iter__(self) -> Iterator[Portion]:
+        self.ordered.clear()
+        for portion in self.portions:
+            self.ordered.append(portion)
+            yield portion
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """A loader process has one thread, and a sum over several can round differently."""
+    threads = torch.get_num_threads()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+def _die_with_parent(_: int) -> None:
+    """A forked process holds copies of its rank's sockets, which would hide the rank's death from its peers."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.05)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

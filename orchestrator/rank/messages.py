@@ -1,0 +1,240 @@
+"""All that a worker and its controller say to each other: one line of JSON each, over one socket."""
+
+from typing import ClassVar, Literal
+
+from pydantic import JsonValue
+
+from orchestrator.checkpoint.manifest import Part, SaveId
+from orchestrator.planning import Inventory, RankPlan
+from orchestrator.process import ProcessId
+from orchestrator.rank.faults import Fault
+from orchestrator.runs.code import Code
+from orchestrator.runs.records import Platform, Row
+from orchestrator.spec import Job
+from orchestrator.value import Value
+
+GREETING_BYTES = 96  # A connection opens with the token, the worker's number and its purpose, padded to this.
+
+
+class Ticket(Value):
+    """What a backend hands a new worker: the way to its controller."""
+
+    host: str
+    port: int
+    token: str
+    worker: int
+    beat_every_s: float
+    patience_s: float  # How long the controller may be silent before the worker leaves.
+    own_process: bool = True
+
+
+class Message(Value):
+    _kinds: ClassVar[dict[bytes, type["Message"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Message._kinds[cls.__name__.encode()] = cls
+
+    def encode(self) -> bytes:
+        return f"{type(self).__name__} {self.model_dump_json()}\n".encode()
+
+    @staticmethod
+    def decode(line: bytes) -> "Message":
+        kind, _, fields = line.partition(b" ")
+        return Message._kinds[kind].model_validate_json(fields)
+
+
+# From the controller: orders, which a worker takes one after another. A new one ends the one before.
+
+
+class Build(Message):
+    """Build the recipe, and answer `Built`."""
+
+    job: Job
+    folder: str
+    code: Code
+    run: str | None
+    splits: int
+    rank: int = 0  # These two are what the recipe sees until the first attempt.
+    world_size: int = 1
+
+
+class Prepare(Message):
+    """Load the first weights, make the optimizers, and answer `Ready`."""
+
+    plan: RankPlan
+    horizon: int
+    schedule_changed: bool = False  # On purpose, so the saved records do not describe it.
+
+
+class Train(Message):
+    """Be this rank of an attempt."""
+
+    owner: int
+    attempt: int
+    rank: int
+    world_size: int
+    checkpoint: SaveId | None  # The newest good one.
+    frozen: dict[str, str]  # The hashes of its frozen tensors.
+    faults: tuple[Fault, ...]
+    trace_weights: bool
+    only_to_save: bool  # And then to pause, with no step taken.
+
+
+class Task(Value):
+    action: Literal["evaluate", "predict", "export"]
+    split: str = "eval"
+    directory: str | None = None
+
+
+class Errand(Message):
+    """Use a checkpoint without training it."""
+
+    task: Task
+    checkpoint: SaveId
+    attempt: int
+    rank: int
+    world_size: int
+
+
+# From the controller: signals, which take effect within the present order.
+
+
+class Ping(Message):
+    recorded: int  # The controller has all metrics before this step, or all predictions before this batch.
+
+
+class Save(Message):
+    """Save at the next step boundary. Sent to rank 0, which tells the others within the step."""
+
+
+class Pause(Message):
+    """End the attempt at the next step boundary. Sent to rank 0, like `Save`."""
+
+    save: bool
+
+
+class Settled(Message):
+    """The save in flight is committed, or given up."""
+
+    step: int
+    frozen: dict[str, str]
+
+
+class ShowStack(Message):
+    pass
+
+
+class Rendezvous(Message):
+    """Keys that ranks publish to find each other. The controller passes them on to the whole attempt."""
+
+    attempt: int
+    values: dict[str, bytes]
+
+
+# From a worker.
+
+
+class Hello(Message):
+    process: ProcessId
+    node: str  # The backend's name for it.
+    spool: str  # The file that takes its output.
+
+
+class Beat(Message):
+    doing: Literal["working", "waiting for peers", "idle"]
+    for_s: float
+    warm: bool  # False until it has done this kind of work once.
+
+
+class Printed(Message):
+    lines: tuple[str, ...]
+    offset: int  # In the spool.
+
+
+class Built(Message):
+    inventory: Inventory
+    platform: Platform
+    caveats: tuple[str, ...]
+
+
+class Ready(Message):
+    pass
+
+
+class Started(Message):
+    """From rank 0: the group has formed, and holds one state."""
+
+    attempt: int
+    step: int
+    source: Literal["first weights", "checkpoint", "memory"]
+
+
+class Measured(Message):
+    attempt: int
+    row: Row
+    weights: dict[str, str] | None = None  # Each tensor's hash, if the attempt traces them.
+
+    @property
+    def place(self) -> tuple[int, bool]:
+        """Sorts rows as they happen: a step, then its evaluation."""
+        return int(self.row["step"] or 0), "loss" not in self.row
+
+
+class Saved(Message):
+    id: SaveId
+    part: Part | None
+    error: str | None = None
+
+    @property
+    def attempt(self) -> int:
+        return self.id.attempt
+
+
+class Paused(Message):
+    attempt: int
+    step: int
+    finished: str | None  # Why there is nothing left to train.
+
+
+class Broken(Message):
+    """The group failed under this rank, whose own state is sound."""
+
+    attempt: int
+    error: str
+
+
+class Unreadable(Message):
+    attempt: int
+    checkpoint: SaveId
+    reason: str
+
+
+class Leaving(Message):
+    """The worker got SIGTERM."""
+
+
+class Fired(Message):
+    fault: Fault
+
+
+class Failed(Message):
+    """A worker's last message. `input` and `fatal` errors would come back on any retry."""
+
+    kind: Literal["input", "fatal", "exception"]
+    summary: str
+    attempt: int = 0
+    step: int | None = None
+    traceback: str = ""
+    hint: str = ""
+    setting: str | None = None
+
+
+class Predicted(Message):
+    batch: int
+    lines: tuple[str, ...]
+
+
+class Finished(Message):
+    """The errand is done."""
+
+    result: JsonValue = None

@@ -1,0 +1,154 @@
+"""Sums a step's gradients in an order that depends on the micro-batches alone, never on the ranks.
+
+The order is a fixed binary tree over the micro-batch numbers. A rank takes a contiguous run of them and sums
+the whole subtrees in it. Then each rank finishes the tree for one slice of the gradient, and shares that.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from orchestrator.rank.group import Group
+
+T = TypeVar("T")
+
+_ALIGNMENT = 64  # Elements. Kernels can round differently at another offset from a cache line.
+
+
+def run_of(rank: int, world_size: int, count: int) -> range:
+    """The micro-batches that a rank takes. Rank 0 always has the first."""
+    return range(-(-count * rank // world_size), -(-count * (rank + 1) // world_size))
+
+
+class Subtree(NamedTuple):
+    start: int
+    size: int
+
+
+class Tree(Generic[T]):
+    """Takes subtrees from left to right, and adds two as soon as they are siblings."""
+
+    def __init__(self, add: Callable[[T, T], T]) -> None:
+        self._add = add
+        self.open: list[tuple[Subtree, T]] = []
+
+    def push(self, subtree: Subtree, value: T) -> None:
+        while self.open and self.open[-1][0].size == subtree.size and subtree.start // subtree.size % 2:
+            left, left_value = self.open.pop()
+            subtree, value = Subtree(left.start, 2 * left.size), self._add(left_value, value)
+        self.open.append((subtree, value))
+
+    def root(self) -> T:
+        """Once all leaves are in. Where a right sibling does not exist, the left one moves up as it is."""
+        value = self.open.pop()[1]
+        while self.open:
+            value = self._add(self.open.pop()[1], value)
+        return value
+
+
+@cache
+def subtrees_of(run: range) -> list[Subtree]:
+    tree: Tree[int] = Tree(operator.add)
+    for number in run:
+        tree.push(Subtree(number, 1), 0)
+    return [subtree for subtree, _ in tree.open]
+
+
+class _Flat(NamedTuple):
+    whole: torch.Tensor
+    views: list[torch.Tensor]  # One for each parameter.
+
+
+class GradientSum:
+    """Serves one group and one set of trainable parameters. A group that was left may still write to its buffers."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
+        self.parameters = parameters
+        self._group = group
+        sizes = (_round_up(p.numel() * (2 if p.is_complex() else 1), _ALIGNMENT) for p in parameters)
+        *self._offsets, end = accumulate(sizes, initial=0)
+        self._slice = _round_up(-(-max(end, 1) // group.size), _ALIGNMENT)
+        self._dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
+        self._spare: list[_Flat] = []
+        self._lent: list[_Flat] = []
+        self._tree: Tree[_Flat] = Tree(self._add)
+
+    @torch.no_grad()
+    def add(self, number: int, weight: float) -> list[int]:
+        """Takes the parameters' gradients away, times `weight`. Returns the places of those that had one."""
+        self._spare += self._lent
+        self._lent.clear()
+        flat, used = self._take(), []
+        for place, (parameter, view) in enumerate(zip(self.parameters, flat.views, strict=True)):
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None:
+                view.zero_()
+            else:  # Autograd's tensors may be sparse, shared or of stride 0, so nothing is summed in them.
+                torch.mul(gradient.to_dense().to(view.dtype), weight, out=view)
+                used.append(place)
+        self._tree.push(Subtree(number, 1), flat)
+        return used
+
+    @torch.no_grad()
+    def finish(self, count: int, divisor: float, used: Sequence[int]) -> None:
+        """Gives the `used` parameters the sum of all ranks' `count` micro-batches over `divisor`."""
+        if self._group.size == 1:
+            total = self._tree.root()
+            total.whole.div_(divisor)
+            self._lent.append(total)
+        else:
+            total = self._exchange(count, divisor)
+        for place in used:
+            self.parameters[place].grad = total.views[place].to(self.parameters[place].dtype)
+
+    def _exchange(self, count: int, divisor: float) -> _Flat:
+        group = self._group
+        self._spare += self._lent
+        own = [flat for _, flat in self._tree.open]
+        self._tree.open.clear()
+        theirs = [subtrees_of(run_of(rank, group.size, count)) for rank in range(group.size)]
+        slices: dict[Subtree, torch.Tensor] = {}
+        self._lent = []
+        for turn in range(max(map(len, theirs))):
+            senders = [subtrees[turn] for subtrees in theirs if turn < len(subtrees)]
+            self._lent.append(self._take())
+            inbox = self._lent[-1].whole[: len(senders) * self._slice]
+            sent = own[turn].whole if turn < len(own) else inbox.new_empty(0)
+            group.all_to_all(inbox, sent, [self._slice * (turn < len(subtrees)) for subtrees in theirs])
+            slices.update(zip(senders, inbox.split(self._slice), strict=True))
+            self._spare += own[turn : turn + 1]
+        tree: Tree[torch.Tensor] = Tree(torch.Tensor.add_)
+        for subtree in sorted(slices):
+            tree.push(subtree, slices[subtree])
+        self._lent.append(total := self._take())
+        group.all_gather(total.whole, tree.root().div_(divisor))
+        return total
+
+    def _add(self, left: _Flat, right: _Flat) -> _Flat:
+        left.whole.add_(right.whole)
+        self._spare.append(right)
+        return left
+
+    def _take(self) -> _Flat:
+        if self._spare:
+            return self._spare.pop()
+        device = self.parameters[0].device if self.parameters else None
+        whole = torch.zeros(self._slice * self._group.size, dtype=self._dtype, device=device)
+        return _Flat(whole, [_view(whole[at:], p) for at, p in zip(self._offsets, self.parameters, strict=True)])
+
+
+def _view(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Laid out as the parameter is, which fused optimizers count on."""
+    if like.is_complex():
+        memory = torch.view_as_complex(memory.view(-1, 2))
+    strides = like.stride() if like.is_contiguous() else torch.empty_like(like).stride()
+    return memory.as_strided(like.shape, strides)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

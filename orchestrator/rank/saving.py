@@ -1,0 +1,112 @@
+"""A rank's side of a save: copy into kept buffers, then hash and write while training goes on."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from orchestrator.checkpoint.manifest import FileRecord, Part, SaveId, digest
+from orchestrator.checkpoint.tensors import as_bytes, info_of
+from orchestrator.checkpoint.writing import write_file
+from orchestrator.placement import StoredTensor
+from orchestrator.rank.attempt import Attempt
+from orchestrator.rank.link import Link
+from orchestrator.rank.messages import Saved
+from orchestrator.rank.replica import Replica, Snapshot
+from orchestrator.store import Store
+
+
+@dataclass(frozen=True)
+class _Staged:
+    id: SaveId
+    rank: int
+    snapshot: Snapshot
+    own: list[str]  # This rank's share.
+    copies: Mapping[str, torch.Tensor]
+
+
+class Saver:
+    """Outlives attempts, as its buffers do."""
+
+    def __init__(self, replica: Replica, store: Store, link: Link) -> None:
+        self._replica = replica
+        self._store = store
+        self._link = link
+        self._copies: dict[str, torch.Tensor] = {}
+        self._writing = False
+        self.last_begun = 0  # A step.
+
+    def begin(self, save: SaveId, frozen_hashes: Mapping[str, str], attempt: Attempt) -> None:
+        """`frozen_hashes` describe what the last checkpoint holds, which need not be written again."""
+        self._link.wait(lambda: not self._writing)  # An earlier attempt's write may still be reading the buffers.
+        self.last_begun = save.step
+        snapshot, rank = self._replica.snapshot(), attempt.group.rank
+        writers = self._replica.layout.writers(snapshot.tensors, attempt.group.size)
+        own = [key for key in snapshot.tensors if writers[key] == rank]
+        kept, self._copies = self._copies, {}
+        for key, tensor in snapshot.tensors.items():
+            if key in snapshot.frozen:
+                needed = writers[key] == rank and digest(as_bytes(tensor.cpu())) != frozen_hashes.get(key)
+            else:
+                needed = writers[key] == rank or _is_compared(key)
+            if needed:
+                self._copies[key] = _copy(tensor, kept.pop(key, None))
+        attempt.reach("stage", save.step)
+        staged = _Staged(save, rank, snapshot, own, self._copies)
+        self._copies = {key: copy for key, copy in self._copies.items() if key not in snapshot.frozen}
+        self._writing = True
+        threading.Thread(target=self._write, args=(staged, attempt), name="save", daemon=True).start()
+
+    def _write(self, staged: _Staged, attempt: Attempt) -> None:
+        save = staged.id
+        try:
+            report = Saved(id=save, part=self._write_part(staged, attempt))
+        except Exception as error:
+            report = Saved(id=save, part=None, error=getattr(error, "strerror", None) or repr(error))
+        self._link.send(report)
+        self._writing = False
+        self._link.wake()
+
+    def _write_part(self, staged: _Staged, attempt: Attempt) -> Part:
+        snapshot, copies = staged.snapshot, staged.copies
+        hashes = {key: digest(as_bytes(copy)) for key, copy in copies.items()}
+        tensors: dict[str, StoredTensor] = {}
+        files: dict[str, FileRecord] = {}
+        attempt.reach("write", staged.id.step)
+        for frozen in (False, True):
+            keys = [key for key in staged.own if key in copies and (key in snapshot.frozen) == frozen]
+            if keys:
+                file = staged.id.file(staged.rank, frozen=frozen)
+                contents = {key: (info_of(copies[key]), as_bytes(copies[key])) for key in keys}
+                stored, files[file] = write_file(self._store, file, contents, hashes)
+                tensors |= stored
+        attempt.reach("written", staged.id.step)
+        replica = {key: hashes[key] for key in copies if _is_compared(key) and key not in snapshot.frozen}
+        replica["extra_state"] = digest(repr(snapshot.state.tree["extra_state"]).encode())
+        return Part(
+            id=staged.id,
+            rank=staged.rank,
+            state=snapshot.state if staged.rank == 0 else None,
+            tensors=tensors,
+            frozen=tuple(key for key in staged.own if key in snapshot.frozen),
+            files=files,
+            replica=replica,
+            non_finite=tuple(key for key in staged.own if key in snapshot.trainable and not _finite(copies[key])),
+        )
+
+
+def _is_compared(key: str) -> bool:
+    """Optimizer state is left out: it is most of the bytes, and a difference in it shows in the weights."""
+    return not key.startswith("optimizers/")
+
+
+def _copy(tensor: torch.Tensor, kept: torch.Tensor | None) -> torch.Tensor:
+    if kept is None or (kept.shape, kept.dtype) != (tensor.shape, tensor.dtype):
+        kept = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return kept.copy_(tensor)
+
+
+def _finite(tensor: torch.Tensor) -> bool:
+    # A sum is finite only if all terms are, and it needs no second tensor. It can overflow, though.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())

@@ -1,0 +1,78 @@
+"""What a recipe's `loss` or `evaluate` returned, as plain numbers, and their weighted means."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import torch
+
+from orchestrator.errors import InputError
+from orchestrator.recipe import Loss
+
+_OUR_NAMES = ("step", "loss", "lr")
+
+
+class Score(NamedTuple):
+    weight: float
+    values: dict[str, float]  # The loss, and the recipe's metrics.
+
+
+def read_loss(result: object, samples: int, method: str) -> tuple[torch.Tensor, Score]:
+    loss = result if isinstance(result, Loss) else Loss(result)  # type: ignore[arg-type]
+    weight = samples if loss.weight is None else _number(loss.weight, f"The weight from {method}()")
+    if not 0 <= weight < math.inf:
+        raise InputError(f"{method}() gave the weight {weight}. Give a count of 0 or more.", setting="recipe")
+    values = {"loss": _number(loss.mean, f"The loss from {method}()")}
+    for name, value in loss.metrics.items():
+        if name in _OUR_NAMES:
+            raise InputError(f"{method}() gave a metric called {name}, which is taken. Rename it.", setting="recipe")
+        values[str(name)] = _number(value, f"The metric {name} from {method}()")
+    return loss.mean, Score(weight, values)
+
+
+def _number(value: Any, what: str) -> float:
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        shape = f" of shape {list(value.shape)}" if hasattr(value, "shape") else ""
+        raise InputError(
+            f"{what} is a {type(value).__name__}{shape}. Give one number, such as a mean.", setting="recipe"
+        ) from None
+
+
+class Means:
+    """Sums without rounding, so the result does not depend on which rank added what."""
+
+    def __init__(self, scores: Iterable[Score] = ()) -> None:
+        self._sums: dict[str, Fraction] = defaultdict(Fraction)
+        self._weights: dict[str, Fraction] = defaultdict(Fraction)
+        self._spoiled: set[str] = set()
+        for score in scores:
+            self.add(score)
+
+    def add(self, score: Score) -> None:
+        weight = Fraction(score.weight)
+        for name, value in score.values.items():
+            self._weights[name] += weight
+            if math.isfinite(value):
+                self._sums[name] += weight * Fraction(value)
+            elif weight:
+                self._spoiled.add(name)
+
+    def to_json(self) -> dict[str, Any]:
+        return {n: (str(self._sums[n]), str(weight), n in self._spoiled) for n, weight in self._weights.items()}
+
+    def merge(self, other: Mapping[str, Any]) -> None:
+        for name, (total, weight, spoiled) in other.items():
+            self._sums[name] += Fraction(total)
+            self._weights[name] += Fraction(weight)
+            self._spoiled.update([name] if spoiled else [])
+
+    def result(self) -> dict[str, float | None]:
+        """None for a value that is not finite, or has no weight behind it."""
+        return {
+            name: float(self._sums[name] / weight) if weight and name not in self._spoiled else None
+            for name, weight in self._weights.items()
+        }

@@ -1,0 +1,142 @@
+"""The training loop."""
+
+from collections import deque
+
+from orchestrator.checkpoint.manifest import SaveId, digest
+from orchestrator.checkpoint.tensors import as_bytes
+from orchestrator.rank.attempt import Attempt
+from orchestrator.rank.building import named_tensors
+from orchestrator.rank.evaluation import evaluate, judge
+from orchestrator.rank.healing import heal
+from orchestrator.rank.link import Link, Signals
+from orchestrator.rank.loader import Loader
+from orchestrator.rank.messages import Measured, Paused, Started, Train
+from orchestrator.rank.replica import Replica
+from orchestrator.rank.saving import Saver
+from orchestrator.rank.step import Stepper
+from orchestrator.runs.records import Row
+from orchestrator.spec import Best, Interval
+from orchestrator.store import Store
+
+
+class Trainer:
+    """What a worker keeps from one attempt to the next."""
+
+    def __init__(self, replica: Replica, loader: Loader, store: Store, link: Link, evaluates: bool) -> None:
+        self.replica = replica
+        self.loader = loader
+        self.store = store
+        self.evaluates = evaluates
+        self.saver = Saver(replica, store, link)
+        # Every rank keeps the rows that the controller may not have, in case rank 0 dies with them.
+        self.unrecorded: deque[Measured] = deque()
+
+
+class Loop:
+    """One attempt. What is due at a step boundary follows from the state, so the next attempt can pick it up."""
+
+    def __init__(self, trainer: Trainer, attempt: Attempt, order: Train, signals: Signals) -> None:
+        self._trainer = trainer
+        self._replica = trainer.replica
+        self._job = trainer.replica.job
+        self._attempt = attempt
+        self._order = order
+        self._signals = signals
+        self._saved_step = order.checkpoint.step if order.checkpoint else 0
+        self._frozen_hashes = order.frozen
+        self._in_flight: int | None = None
+
+    def run(self) -> None:
+        replica, attempt, signals = self._replica, self._attempt, self._signals
+        save, pause = self._join() or self._order.only_to_save, self._order.only_to_save
+        stepper = Stepper(replica, self._trainer.loader, attempt)
+        while True:
+            evaluated = self._evaluate_if_due()
+            for fault in attempt.reach("between", replica.progress.step):
+                save, pause = save or fault.action == "stop", pause or fault.pauses
+            ending = self._ending()
+            self._save_if_due(asked=save or bool(ending), again=evaluated)
+            if ending or pause:
+                break
+            draw = replica.batcher.draw(replica.progress.position)
+            self._report(stepper.step(draw, signals.take_requests))
+            save, pause = stepper.word
+        self._await_commit()
+        attempt.link.send(Paused(attempt=self._order.attempt, step=replica.progress.step, finished=ending))
+
+    def _join(self) -> bool:
+        """Returns whether a save was cut short, and is still owed."""
+        trainer, attempt, order = self._trainer, self._attempt, self._order
+        source = heal(self._replica, attempt, trainer.store, order.checkpoint)
+        rows = [measured.model_dump() for measured in trainer.unrecorded]
+        reports = attempt.group.gather((rows, trainer.saver.last_begun))
+        known = {measured.place: measured for rows, _ in reports for measured in map(Measured.model_validate, rows)}
+        trainer.unrecorded = deque(known[place] for place in sorted(known))
+        if attempt.group.rank == 0:
+            attempt.link.send(Started(attempt=order.attempt, step=self._replica.progress.step, source=source))
+            for measured in trainer.unrecorded:
+                attempt.link.send(measured)
+        attempt.link.progress(warm=False)  # The first step may include compilation.
+        return max(begun for _, begun in reports) > self._saved_step
+
+    def _ending(self) -> str | None:
+        job, progress = self._job, self._replica.progress
+        if progress.best and job.evaluate.patience and progress.best.misses >= job.evaluate.patience:
+            return f"{progress.best.metric} has not improved since step {progress.best.step}"
+        if job.epochs is None:
+            return "all steps are done" if progress.step >= (job.steps or 0) else None
+        # After a change of settings, what is left of an epoch may no longer make a step.
+        done = progress.position.epoch >= job.epochs or self._replica.batcher.draw(progress.position).epoch >= job.epochs
+        return "all epochs are done" if done else None
+
+    def _is_due(self, every: Interval | None) -> bool:
+        progress = self._replica.progress
+        if every is None or every.unit == "seconds":  # The controller keeps the time.
+            return False
+        if every.unit == "steps":
+            return progress.step % every.count == 0
+        return progress.position.at_epoch_start and progress.position.epoch % every.count == 0
+
+    def _evaluate_if_due(self) -> bool:
+        replica, job, progress = self._replica, self._job, self._replica.progress
+        if not self._trainer.evaluates or progress.evaluated_step >= progress.step:
+            return False
+        if not (self._is_due(job.evaluate.every) or self._ending()):
+            return False
+        row = evaluate("eval", replica, self._trainer.loader, self._attempt)
+        best = judge(row, job.checkpoint.best or Best.model_validate({}), progress.best, progress.step)
+        replica.advance(evaluated_step=progress.step, best=best)
+        self._report(row)
+        return True
+
+    def _save_if_due(self, *, asked: bool, again: bool) -> None:
+        """`again` says that the state has changed since any save at this step."""
+        policy, progress = self._job.checkpoint, self._replica.progress
+        is_best = policy.best is not None and progress.best is not None and progress.best.step == progress.step
+        only_now = is_best or progress.step in policy.keep_steps
+        if (progress.step > self._saved_step or again) and (asked or only_now or self._is_due(policy.every)):
+            self._await_commit()
+            save = SaveId(progress.step, self._order.owner, self._order.attempt)
+            self._trainer.saver.begin(save, self._frozen_hashes, self._attempt)
+            self._saved_step = self._in_flight = progress.step
+            if only_now:  # No later save could stand in for it, so the state stays until it is safe.
+                self._await_commit()
+
+    def _await_commit(self) -> None:
+        signals, step = self._signals, self._in_flight
+        if step is not None:
+            self._attempt.link.wait(lambda: signals.settled and signals.settled.step == step)
+            assert signals.settled is not None
+            self._frozen_hashes, self._in_flight = signals.settled.frozen, None
+
+    def _report(self, row: Row) -> None:
+        link, unrecorded = self._attempt.link, self._trainer.unrecorded
+        weights = None
+        if self._order.trace_weights:
+            tensors = named_tensors(self._replica.model)
+            weights = {names[0]: digest(as_bytes(tensor.cpu())) for names, tensor in tensors.items()}
+        unrecorded.append(Measured(attempt=self._order.attempt, row=row, weights=weights))
+        if self._attempt.group.rank == 0:
+            link.send(unrecorded[-1])
+        while unrecorded and unrecorded[0].place[0] < link.recorded:
+            unrecorded.popleft()

@@ -1,0 +1,143 @@
+"""Imports the job's code from its snapshot, under the files' own paths.
+
+So `__file__`, tracebacks and pdb all name the files that the user knows, whatever is in them by now.
+"""
+
+import contextlib
+import difflib
+import importlib
+import importlib.util
+import inspect
+import linecache
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.abc import MetaPathFinder, SourceLoader
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from orchestrator.errors import InputError
+from orchestrator.recipe import Recipe
+from orchestrator.runs.code import Code, recipe_file
+from orchestrator.spec import Job
+
+
+class UserCode(MetaPathFinder, SourceLoader):
+    def __init__(self, job: Job, folder: Path, code: Code) -> None:
+        self._job = job
+        self._folder = folder
+        self._sources = {Path(os.path.normpath(folder / name)): source for name, source in code.files.items()}
+        self._folders = {parent for path in self._sources for parent in path.parents}
+        file = recipe_file(job.recipe)
+        self._recipe_path = Path(os.path.normpath(folder / file)) if file else None
+        self._roots = [self._recipe_path.parent, folder] if self._recipe_path else [folder]
+        self._paths: dict[str, Path | None] = {}  # By module name. A namespace package has none.
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Also sets the job's folder and variables. A pooled worker is left as it was found."""
+        modules, variables = dict(sys.modules), {name: os.environ.get(name) for name in self._job.env}
+        os.environ.update(self._job.env)
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        try:
+            with contextlib.chdir(self._folder) if self._folder.is_dir() else contextlib.nullcontext():
+                yield
+        finally:
+            sys.meta_path.remove(self)
+            for name in self._paths:
+                sys.modules.pop(name, None)
+            sys.modules.update({name: modules[name] for name in self._paths if name in modules})
+            for name, value in variables.items():
+                os.environ.pop(name, None)
+                os.environ.update({} if value is None else {name: value})
+
+    def recipe_class(self) -> type[Recipe]:
+        """Checked against the job's `params` too."""
+        where, _, name = self._job.recipe.rpartition(":")
+        module = self._run_file(self._recipe_path) if self._recipe_path else _import_module(where)
+        recipes = {key: value for key, value in vars(module).items() if _is_recipe(value)}
+        if name not in recipes:
+            problem = f"{name} in {where} is no subclass of Recipe" if hasattr(module, name) else f"{where} has no {name}"
+            remedy = f"It has {', '.join(recipes)}" if recipes else "Subclass orchestrator.Recipe there"
+            raise InputError(f"recipe is {self._job.recipe}, but {problem}. {remedy}.", setting="recipe")
+        if missing := sorted(recipes[name].__abstractmethods__):
+            raise InputError(f"{self._job.recipe} must define {' and '.join(missing)}.", setting="recipe")
+        _check_params(recipes[name], self._job)
+        return recipes[name]
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname.partition(".")[0] == "orchestrator":
+            return None
+        places = [Path(root, fullname.rpartition(".")[2]) for root in (self._roots if path is None else path)]
+        for place in places:
+            for file in (place / "__init__.py", place.with_name(f"{place.name}.py")):
+                if file in self._sources:
+                    return self._spec(fullname, file)
+        packages = [str(place) for place in places if place in self._folders]
+        if not packages or PathFinder.find_spec(fullname, path):  # A bare folder never hides a real package.
+            return None
+        self._paths[fullname] = None
+        spec = ModuleSpec(fullname, None, is_package=True)
+        spec.submodule_search_locations = packages
+        return spec
+
+    def get_filename(self, fullname: str) -> str:
+        return str(self._paths[fullname])
+
+    def get_data(self, path: str) -> bytes:
+        return self._sources[Path(path)] if Path(path) in self._sources else Path(path).read_bytes()
+
+    def _spec(self, name: str, file: Path) -> ModuleSpec:
+        self._paths[name] = file
+        with contextlib.suppress(SyntaxError, UnicodeDecodeError):  # The import itself will say so.
+            lines = importlib.util.decode_source(self._sources[file]).splitlines(keepends=True)
+            linecache.cache[str(file)] = (len(self._sources[file]), None, lines, str(file))
+        spec = importlib.util.spec_from_file_location(name, file, loader=self)
+        assert spec is not None
+        return spec
+
+    def _run_file(self, file: Path) -> ModuleType:
+        if file not in self._sources:
+            raise InputError(f"{file} is not in the run's snapshot of its code. Use `run`.", setting="recipe")
+        # A recipe called `tokenize.py` must not replace the module of that name.
+        name = f"{file.stem}_recipe" if file.stem in sys.modules else file.stem
+        module = sys.modules[name] = importlib.util.module_from_spec(self._spec(name, file))
+        self.exec_module(module)
+        return module
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(
+            f"recipe names the module {name}, which is neither in the job's folder nor installed. "
+            "For a file, write path.py:Class.",
+            setting="recipe",
+        ) from None
+
+
+def _is_recipe(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Recipe) and value is not Recipe
+
+
+def _check_params(recipe: type[Recipe], job: Job) -> None:
+    signature = inspect.signature(recipe)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        for name in job.params:
+            if name not in signature.parameters:
+                near = difflib.get_close_matches(name, signature.parameters, n=1)
+                takes = ", ".join(signature.parameters) or "none"
+                remedy = f"Did you mean params.{near[0]}?" if near else f"It takes {takes}."
+                raise InputError(
+                    f"params.{name} is not an argument of {recipe.__name__}. {remedy}", setting=f"params.{name}"
+                )
+    try:
+        signature.bind(**job.params)
+    except TypeError as error:
+        raise InputError(f"{recipe.__name__} is {error}. Add it to params.", setting="params") from None

@@ -1,0 +1,97 @@
+"""A worker's life, the same as a Ray task, a Ray actor or a thread: connect, take orders, say why it ends."""
+
+import bdb
+import contextlib
+import signal
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import orchestrator
+from orchestrator.batching import micro_batch_setting
+from orchestrator.errors import InputError, RunError
+from orchestrator.process import ProcessId
+from orchestrator.rank.link import Link
+from orchestrator.rank.messages import Build, Failed, Hello, Leaving, Ticket
+from orchestrator.rank.output import Spool
+from orchestrator.rank.user_code import UserCode
+from orchestrator.spec import Job
+
+_PACKAGE = Path(orchestrator.__file__).parent
+
+
+def serve(ticket: Ticket, node: str) -> None:
+    with contextlib.closing(Link(ticket)) as link:
+        spool = Spool(link.send)
+        link.send(Hello(process=ProcessId.current(), node=node, spool=str(spool.path)))
+        with spool.capturing(own_process=ticket.own_process), _announcing_sigterm(link):
+            failure = _work(link)
+        if failure:
+            link.send(failure)
+
+
+def _work(link: Link) -> Failed | None:
+    order = link.next_order()
+    if order is None:
+        return None
+    build = order[0]
+    assert isinstance(build, Build)
+    code = UserCode(build.job, Path(build.folder), build.code)
+    with code.installed():
+        # Imported late: the controller has heard from us by now, and torch sees the job's variables.
+        from orchestrator.rank.programs import Programs
+
+        programs = Programs(link, build, code)
+        try:
+            programs.run()
+        except (Exception, SystemExit) as error:
+            where = {"attempt": programs.attempt, "step": programs.step}
+            return _describe(error, build.job).model_copy(update=where)
+    return None
+
+
+def _describe(error: BaseException, job: Job) -> Failed:
+    if isinstance(error, InputError):
+        return Failed(kind="input", summary=str(error), setting=error.setting)
+    if isinstance(error, RunError):
+        return Failed(kind="fatal", summary=str(error))
+    if isinstance(error, bdb.BdbQuit):
+        return Failed(kind="fatal", summary="The debugger was told to quit.")
+    report = traceback.TracebackException.from_exception(error)
+    theirs = [i for i, frame in enumerate(report.stack) if not _is_machinery(frame.filename)]
+    del report.stack[: theirs[0] if theirs else 0]  # The user's own traceback starts in the user's code.
+    summary = f"{type(error).__name__}: {error}".strip()
+    if _is_out_of_memory(error):
+        hint = f"The rank ran out of memory. To use less, {micro_batch_setting(job.batching)}."
+        return Failed(kind="fatal", summary=summary, traceback="".join(report.format()), hint=hint)
+    return Failed(kind="exception", summary=summary, traceback="".join(report.format()))
+
+
+def _is_machinery(filename: str) -> bool:
+    return Path(filename).is_relative_to(_PACKAGE) or filename.startswith("<frozen importlib")
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or "can't allocate memory" in str(error)
+    )
+
+
+@contextlib.contextmanager
+def _announcing_sigterm(link: Link) -> Iterator[None]:
+    """The controller then ends the attempt at a step that all ranks agree on."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    # From another thread, because the signal may interrupt a send.
+    previous = signal.signal(
+        signal.SIGTERM, lambda *_: threading.Thread(target=link.send, args=(Leaving(),)).start()
+    )
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,1 @@
+"""Turns plans, statuses and events into something for people to read."""
