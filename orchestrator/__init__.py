@@ -1,0 +1,77 @@
+"""Trains PyTorch models on Ray. What a run learns does not depend on what happened to it.
+
+The names here are the public ones. Each loads on first use, so that a quick command stays quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orchestrator.api.drilling import drill
+    from orchestrator.api.inspecting import checkpoints, logs, metrics, status
+    from orchestrator.api.inspecting import list_runs as list  # noqa: F401
+    from orchestrator.api.starting import init
+    from orchestrator.api.steering import resize, stop
+    from orchestrator.api.training import plan, resume, run
+    from orchestrator.api.using import evaluate, export, predict
+    from orchestrator.errors import InputError, RunError
+    from orchestrator.placement import ResolvedTensorPlacement, TensorSelection
+    from orchestrator.recipe import Loss, Recipe
+    from orchestrator.spec import (
+        LrSchedulerRecordItem,
+        MlBatchingKind,
+        StepMarkerLocation,
+        TrainingSchedulerBackend,
+    )
+
+# `list` is public too, but a star import must not hide the built-in.
+__all__ = [
+    "InputError",
+    "Loss",
+    "LrSchedulerRecordItem",
+    "MlBatchingKind",
+    "Recipe",
+    "ResolvedTensorPlacement",
+    "RunError",
+    "StepMarkerLocation",
+    "TensorSelection",
+    "TrainingSchedulerBackend",
+    "checkpoints",
+    "drill",
+    "evaluate",
+    "export",
+    "init",
+    "logs",
+    "metrics",
+    "plan",
+    "predict",
+    "resize",
+    "resume",
+    "run",
+    "status",
+    "stop",
+]
+
+_HOMES = {
+    "api.drilling": ("drill",),
+    "api.inspecting": ("checkpoints", "list", "logs", "metrics", "status"),
+    "api.starting": ("init",),
+    "api.steering": ("resize", "stop"),
+    "api.training": ("plan", "resume", "run"),
+    "api.using": ("evaluate", "export", "predict"),
+    "errors": ("InputError", "RunError"),
+    "placement": ("ResolvedTensorPlacement", "TensorSelection"),
+    "recipe": ("Loss", "Recipe"),
+    "spec": ("LrSchedulerRecordItem", "MlBatchingKind", "StepMarkerLocation", "TrainingSchedulerBackend"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), "list_runs" if name == "list" else name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> tuple[str, ...]:
+    return (*__all__, "list")

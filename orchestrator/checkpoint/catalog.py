@@ -1,12 +1,21 @@
 """Which checkpoints a run has, and which of them a command means."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Sequence
 
 from orchestrator.checkpoint.manifest import FOLDER, Damaged, SaveId
-from orchestrator.checkpoint.reading import read_manifest
+from orchestrator.checkpoint.reading import find_damage, read_manifest
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import Line, RunFolder
 from orchestrator.store import Store
+from orchestrator.value import Value
+
+
+class Checkpoint(Value):
+    step: int
+    path: str
+    best: bool  # Whether `--from best` means this one.
+    damage: str | None
 
 
 def committed(store: Store) -> list[SaveId]:
@@ -23,6 +32,21 @@ def history(run: RunFolder) -> list[SaveId]:
     return on_line(committed(run.store), run.line())
 
 
+def describe_history(run: RunFolder, *, verify: bool) -> list[Checkpoint]:
+    """A step that was saved twice is listed once."""
+    saves = history(run)
+    best = _best(run.store, saves)
+    return [
+        Checkpoint(
+            step=save.step,
+            path=f"{run.store.url}/{save.folder}",
+            best=save == best,
+            damage=find_damage(run.store, save) if verify else None,
+        )
+        for save in {save.step: save for save in saves}.values()
+    ]
+
+
 def choose(run: RunFolder, which: int | str | None) -> list[SaveId]:
     """The checkpoints that answer to a step, to "best", or to None for the newest. Try the last one first."""
     saves = history(run)
@@ -31,8 +55,7 @@ def choose(run: RunFolder, which: int | str | None) -> list[SaveId]:
     if which is None:
         return saves
     if str(which).lower() == "best":
-        best = next((save for save in reversed(saves) if _is_best(run.store, save)), None)
-        if best is None:
+        if (best := _best(run.store, saves)) is None:
             raise InputError(f"{run.name} has no best checkpoint. Set checkpoint.best in the job to keep one.")
         return [best]
     # What `resume --from` left behind can still be asked for by its step.
@@ -43,8 +66,10 @@ def choose(run: RunFolder, which: int | str | None) -> list[SaveId]:
     raise InputError(f"{run.name} has no checkpoint at step {which}. Choose one of {steps}, or best.")
 
 
-def _is_best(store: Store, save: SaveId) -> bool:
-    try:
-        return read_manifest(store, save).is_best
-    except Damaged:
-        return False
+def _best(store: Store, saves: Sequence[SaveId]) -> SaveId | None:
+    """The newest manifest knows the best step, which may have been pruned or not saved at all."""
+    for save in reversed(saves):
+        with contextlib.suppress(Damaged):
+            score = read_manifest(store, save).state.progress.best
+            return next((best for best in reversed(saves) if score and best.step == score.step), None)
+    return None

@@ -15,6 +15,17 @@ def read_manifest(store: Store, save: SaveId) -> Manifest:
         raise Damaged("its manifest is missing") from None
 
 
+def find_damage(store: Store, save: SaveId) -> str | None:
+    """Reads all of a checkpoint, and says what is wrong with it."""
+    try:
+        reader = CheckpointReader(store, save)
+        for key in reader.manifest.tensors:
+            reader.read(key)
+    except Damaged as error:
+        return str(error)
+    return None
+
+
 class CheckpointReader:
     """Raises `Damaged` as soon as anything differs from the manifest."""
 
@@ -41,10 +52,6 @@ class CheckpointReader:
             return data
 
         return read_placed(stored, Materialize(), read_piece)
-
-    def verify(self) -> None:
-        for key in self.manifest.tensors:
-            self.read(key)
 
     def _get(self, file: str, start: int, stop: int) -> bytes:
         try:

@@ -71,7 +71,7 @@ class ErrandRunner:
 
     def _prepare(self, built: m.Built) -> m.Prepare:
         mandate = self.mandate  # No step is shared, so any number of ranks will do.
-        job = mandate.job.model_copy(update={"ranks": Ranks()})
+        job = mandate.job.model_copy(update={"ranks": Ranks(), "schedule": None})
         plan = make_plan(job, built.inventory, mandate.source, mandate.pins)
         return m.Prepare(plan=plan.for_rank(0), horizon=plan.pins.horizon, schedule_changed=True)
 

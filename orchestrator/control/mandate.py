@@ -1,6 +1,6 @@
 """What a controller is asked to do."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.checkpoint.manifest import SaveId
@@ -42,6 +42,14 @@ class Mandate:
     @property
     def pins(self) -> Pins | None:
         return self.previous.pins if self.previous else None
+
+    def after(self, previous: Launch) -> "Mandate":
+        return replace(self, previous=previous)
+
+    def on_cpu(self) -> "Mandate":
+        """For work that needs the model and does not run it, on a machine that may have no GPU."""
+        resources = self.job.resources.model_copy(update={"gpus": 0.0})
+        return replace(self, job=self.job.model_copy(update={"resources": resources}))
 
     def build(self, run: str | None) -> Build:
         splits = self.pins.splits if self.pins else self.job.ranks.max

@@ -112,10 +112,12 @@ class RunFolder:
         events = (LogLine(time=event.time, rank=None, text=event.text) for event in self.events())
         return heapq.merge(events, self._stream(LogLine, "logs"), key=lambda line: line.time)
 
-    def request(self, request: Request) -> None:
-        """Addressed to the present owner, so that a later one never obeys it."""
-        key = owner_key(self.owners()[-1], f"requests/{time.time_ns()}-{uuid.uuid4().hex}.json")
+    def request(self, request: Request) -> int:
+        """Addressed to the present owner, whose number is returned, so that a later one never obeys it."""
+        owner = self.owners()[-1]
+        key = owner_key(owner, f"requests/{time.time_ns()}-{uuid.uuid4().hex}.json")
         self.store.put(key, request.model_dump_json().encode(), durable=False)
+        return owner
 
     def _stream(self, kind: type[Record], name: str) -> Iterator[Record]:
         for owner in self.owners():

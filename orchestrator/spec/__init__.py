@@ -14,6 +14,7 @@ from orchestrator.spec.first_weights import InitFrom, Rule
 from orchestrator.spec.job import Data, Job, Parallel, Ranks, Recovery, Resources, Runtime
 from orchestrator.spec.loading import JobFile, amend_job, load_job
 from orchestrator.spec.optimizer import Optimizer
+from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.periodic import Best, Checkpointing, Evaluation, Interval
 from orchestrator.spec.records import LrSchedulerRecordItem
 from orchestrator.spec.schedule import (
@@ -51,6 +52,7 @@ __all__ = [
     "NoBatching",
     "NoamSchedule",
     "Optimizer",
+    "Overrides",
     "Parallel",
     "Ranks",
     "Recovery",

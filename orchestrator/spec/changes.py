@@ -57,6 +57,10 @@ class Change(Value):
     new: Any
     effect: Effect
 
+    @property
+    def as_override(self) -> str:
+        return f"{self.setting}={json.dumps(self.new, ensure_ascii=False)}"
+
     def __str__(self) -> str:
         return f"{self.setting}: {_write(self.old)} -> {_write(self.new)}"
 

@@ -1,0 +1,127 @@
+"""`drill`: the job's first steps, once untouched and once with everything going wrong."""
+
+import contextlib
+import dataclasses
+import tempfile
+import time
+from functools import partial
+
+from orchestrator.api import mandates
+from orchestrator.api.locating import Place, located
+from orchestrator.api.training import JobSource
+from orchestrator.checkpoint.catalog import history
+from orchestrator.cluster.connection import open_backend
+from orchestrator.control.drill import LEAST_STEPS, DrillResult, Outage, choose_faults, first_difference
+from orchestrator.control.mandate import Mandate, Rehearsal
+from orchestrator.control.session import conduct
+from orchestrator.errors import InputError, RunError
+from orchestrator.rank.faults import Fault
+from orchestrator.reporting.progress import ProgressView
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import Event, Status
+from orchestrator.spec import Checkpointing, Job, Overrides, Ranks, load_job
+from orchestrator.store import open_store
+
+_LONGEST_FREEZE_S = 5.0
+
+
+def drill(
+    job: JobSource,
+    *,
+    steps: int = 21,
+    seed: int = 0,
+    overrides: Overrides = (),
+    storage: Place | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+) -> DrillResult:
+    """Finds state that the recipe has not declared. `seed` chooses the faults.
+
+    Both runs go in a temporary folder, which is made under `storage` if that is given. On a cluster, give
+    one that every node sees. The job's own run is not touched.
+    """
+    if steps < LEAST_STEPS:
+        raise InputError(f"A drill of {steps} steps has no room for its faults. Give {LEAST_STEPS} or more.")
+    file = load_job(job, overrides)
+    with located(file), contextlib.ExitStack() as stack:
+        mandate = mandates.to_start(file)
+        scratch = stack.enter_context(_scratch(storage))
+        room = stack.enter_context(open_backend(file.job, address, in_process=False)).room().ranks
+        ranks = max(file.job.ranks.min, min(file.job.ranks.max, room))
+        mandate = dataclasses.replace(mandate, job=_shortened(file.job, steps, ranks))
+        runs = [RunFolder(open_store(f"{scratch}/{name}")) for name in ("untouched", "drilled")]
+
+        untouched = Rehearsal(weights={})
+        with ProgressView(quiet=quiet) as view:
+            view.say(f"First, {steps} steps untouched.")
+            most = _rehearse(runs[0], mandate, untouched, view).most_ranks or 1
+        resize_to = ranks - 1 or (2 if min(most, room) > 1 else None)
+        drilled = Rehearsal(choose_faults(seed, steps, ranks, resize_to), weights={})
+        with _Stopwatch(drilled, quiet=quiet) as stopwatch:
+            stopwatch.say("Now the same steps, with faults.")
+            status = _rehearse(runs[1], mandate, drilled, stopwatch)
+        if drilled.faults:
+            raise RunError(f"The drill proves nothing, since this never happened: {drilled.faults[0]}.")
+        weights = untouched.weights or {}, drilled.weights or {}
+        difference = first_difference(weights, (runs[0].metrics(), runs[1].metrics()), drilled.fired)
+    unresized = () if resize_to else ("no resize was tried, since there is work or room for only one rank",)
+    return DrillResult(
+        steps=steps,
+        match=difference is None,
+        outages=tuple(stopwatch.outages),
+        difference=difference,
+        notes=(*status.caveats, *unresized),
+    )
+
+
+def _scratch(storage: Place | None) -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="drill-", dir=storage)
+    except OSError as error:
+        raise InputError(f"No folder can be made in {storage}: {error.strerror}. Give another.") from None
+
+
+def _shortened(job: Job, steps: int, ranks: int) -> Job:
+    heartbeat_s = min(job.recovery.heartbeat_timeout_s, _LONGEST_FREEZE_S)
+    changes = {
+        "steps": steps,
+        "epochs": None,
+        "ranks": Ranks(min=ranks, max=ranks),
+        "checkpoint": Checkpointing.model_validate({"every": 4, "keep": 1, "best": job.checkpoint.best}),
+        "evaluate": job.evaluate.model_copy(update={"patience": None}),
+        "recovery": job.recovery.model_copy(update={"max_restarts": 10, "heartbeat_timeout": heartbeat_s}),
+    }
+    return job.model_copy(update=changes)
+
+
+def _rehearse(run: RunFolder, mandate: Mandate, rehearsal: Rehearsal, view: ProgressView) -> Status:
+    """Continues after each stop. The process is on its Ray by now, so no address is needed."""
+    mandate = dataclasses.replace(mandate, rehearsal=rehearsal)
+    backend = partial(open_backend, mandate.job, None, in_process=False)
+    while (status := conduct(run, mandate, backend, view)).state == "stopped":
+        mandate = dataclasses.replace(mandate.after(mandates.last_launch(run)), checkpoints=tuple(history(run)))
+    return status
+
+
+class _Stopwatch(ProgressView):
+    """Times each fault, from when it fires to the first step that needed a recovery from it."""
+
+    def __init__(self, rehearsal: Rehearsal, *, quiet: bool) -> None:
+        super().__init__(quiet=quiet)
+        self._rehearsal = rehearsal
+        self._open: list[tuple[Fault, float]] = []
+        self.outages: list[Outage] = []
+
+    def on_event(self, event: Event) -> None:
+        if event.kind == "fault":
+            if (fault := self._rehearsal.fired[-1]).action == "muster":
+                return
+            self._open.append((fault, time.monotonic()))
+        super().on_event(event)
+
+    def on_status(self, status: Status) -> None:
+        super().on_status(status)
+        for fault, since in list(self._open):
+            if status.step >= fault.step + (fault.phase in ("update", "between")):
+                self._open.remove((fault, since))
+                self.outages.append(Outage(fault=str(fault), seconds=time.monotonic() - since))

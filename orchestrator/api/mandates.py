@@ -1,0 +1,145 @@
+"""Decides what `run` and `resume` may do with a run that exists, before anything is started."""
+
+import dataclasses
+import shlex
+from collections.abc import Callable, Sequence
+from itertools import count
+
+from orchestrator.checkpoint.catalog import choose, history
+from orchestrator.checkpoint.manifest import SaveId
+from orchestrator.checkpoint.reading import find_damage
+from orchestrator.checkpoint.sources import describe_source
+from orchestrator.control.mandate import Mandate
+from orchestrator.errors import InputError, RunError
+from orchestrator.placement import WeightSource
+from orchestrator.runs.code import take_snapshot
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import Launch
+from orchestrator.spec import Change, JobFile, compare_jobs
+from orchestrator.store import open_store
+
+Warn = Callable[[str], None]
+
+
+def to_start(file: JobFile) -> Mandate:
+    code = take_snapshot(file.folder, file.job.recipe)
+    return Mandate(file.job, file.folder, code, _first_weights(file))
+
+
+def to_run(file: JobFile, run: RunFolder, warn: Warn) -> Mandate:
+    """With the code as it is now. A run that never saved starts over, under whatever the job says."""
+    saves = _saved_so_far(run, warn)
+    if not saves:
+        return to_start(file)
+    previous, code = last_launch(run), take_snapshot(file.folder, file.job.recipe)
+    changes = compare_jobs(previous.job, file.job)
+    _refuse_learning_changes(run, [c for c in changes if c.effect != "none" and c.setting != "name"])
+    notices = _describe(changes)
+    if code.digest != previous.code:
+        edited = ", ".join(code.changed_since(run.code(previous.code)))
+        notices += [("code", f"The code has changed since the last launch: {edited}.")] if edited else []
+    mandate = Mandate(file.job, file.folder, code, first_weights_again(file, warn), notices=tuple(notices))
+    return _going_on(mandate, run, saves)
+
+
+def to_resume(file: JobFile, run: RunFolder, from_step: int | str | None, warn: Warn) -> Mandate:
+    """With the run's own snapshot of the code. `file` is its last job, amended."""
+    previous = last_launch(run)
+    saves = _saved_so_far(run, warn) if from_step is None else choose(run, from_step)
+    changes, code = compare_jobs(previous.job, file.job), run.code(previous.code)
+    for change in changes:
+        _refuse_on_resume(change, file, saves)
+    source = first_weights_again(file, warn) if saves else _first_weights(file)
+    mandate = Mandate(file.job, file.folder, code, source, notices=tuple(_describe(changes)))
+    return _going_on(mandate, run, saves) if saves else mandate
+
+
+def is_finished(run: RunFolder, mandate: Mandate) -> bool:
+    """If the last checkpoint has been damaged since, the end must be trained again."""
+    status, previous = run.status(), mandate.previous
+    if not (status and previous and status.state == "succeeded"):
+        return False
+    if any(change.effect != "none" for change in compare_jobs(previous.job, mandate.job)):
+        return False
+    newest = mandate.checkpoints[-1]
+    return newest.step == status.step and find_damage(run.store, newest) is None
+
+
+def move_aside(run: RunFolder) -> str:
+    url = next(url for n in count(1) if not open_store(url := f"{run.store.url}.old-{n}").folders())
+    run.store.move_to(url)
+    return url
+
+
+def last_launch(run: RunFolder) -> Launch:
+    if not (last := run.last_launch()):
+        raise InputError(f"{run.name} never got as far as training. Start it with `orchestrator run`.")
+    return last[1]
+
+
+def first_weights_again(file: JobFile, warn: Warn) -> WeightSource | None:
+    """A checkpoint has all the weights, but the recipe's `setup` may take something from the first ones."""
+    try:
+        return _first_weights(file)
+    except InputError as error:
+        warn(f"{error} Going on without it, since the checkpoint has all the weights.")
+        return None
+
+
+def _first_weights(file: JobFile) -> WeightSource | None:
+    return describe_source(file.job.init_from.source, file.folder) if file.job.init_from else None
+
+
+def _saved_so_far(run: RunFolder, warn: Warn) -> list[SaveId]:
+    saves, status = history(run), run.status()
+    if status and status.checkpoint and status.checkpoint > (saves[-1].step if saves else 0):
+        problem = f"The checkpoint at step {status.checkpoint} is missing from {run.store.url}."
+        if not saves:
+            raise RunError(
+                f"{problem} There is no good one to go back to. Restore the folder from a copy, "
+                "or start over with `run --fresh`, which moves this run aside."
+            )
+        warn(f"{problem} Going back to step {saves[-1].step}.")
+    return saves
+
+
+def _going_on(mandate: Mandate, run: RunFolder, saves: Sequence[SaveId]) -> Mandate:
+    launches = filter(None, map(run.launch, {save.owner for save in saves}))
+    return dataclasses.replace(
+        mandate,
+        previous=last_launch(run),
+        checkpoints=tuple(saves),
+        schedule_changed=any(launch.job.schedule != mandate.job.schedule for launch in launches),
+    )
+
+
+def _describe(changes: Sequence[Change]) -> list[tuple[str, str]]:
+    return [("change", f"Changed {change}.") for change in changes if change.setting != "storage"]
+
+
+def _refuse_learning_changes(run: RunFolder, changes: Sequence[Change]) -> None:
+    if not changes:
+        return
+    ways = ["To start a new run beside it, give the job another name.", "To move it aside, add --fresh."]
+    if all(change.effect == "learning" for change in changes):
+        sets = [word for change in changes for word in ("--set", change.as_override)]
+        command = shlex.join(["orchestrator", "resume", run.store.url, *sets])
+        ways.insert(0, f"To go on with the new settings: {command}")
+    listed = [f"  {change}" for change in changes]
+    raise InputError("\n".join([f"The run {run.name} exists, with other settings:", *listed, *ways]))
+
+
+def _refuse_on_resume(change: Change, file: JobFile, saves: Sequence[SaveId]) -> None:
+    if change.setting in ("name", "storage"):
+        problem = "A run stays in its folder, which you can move while it is stopped."
+    elif not saves:
+        return
+    elif change.effect == "forbidden":
+        problem = "The saved state would mean nothing under it. Start a new run."
+    elif change.setting == "optimizer.lr" and file.job.schedule:
+        problem = "The schedule sets the LR, so change that."
+    elif change.setting == "steps" and change.new is not None and change.new < saves[-1].step:
+        problem = f"The run is already at step {saves[-1].step}. Add --from to go back first."
+    else:
+        return
+    raise InputError(f"This cannot change on resume: {change}. {problem}", setting=change.setting)

@@ -1,0 +1,40 @@
+"""`stop` and `resize` leave a request in the run's folder, so they work from any shell that can reach it."""
+
+import time
+
+from orchestrator.api.locating import Place, find_run, readable
+from orchestrator.errors import InputError
+from orchestrator.runs.records import Request, Status
+
+_LOOK_EVERY_S = 0.1
+
+
+def stop(run: Place, *, wait: bool = True, storage: Place = "runs") -> Status:
+    """Has the run save and end. A run that is not live is left as it is."""
+    folder, status = find_run(run, storage)
+    if status.is_live:
+        with readable():
+            owner = folder.request(Request(action="stop"))
+        while wait and (status := folder.status_under(owner)).is_live:
+            time.sleep(_LOOK_EVERY_S)
+    return status
+
+
+def resize(run: Place, ranks: int, *, storage: Place = "runs") -> Status:
+    """Asks a live run for another number of ranks, and returns. It trains on while new ones start."""
+    folder, status = find_run(run, storage)
+    if ranks < 1:
+        raise InputError(f"A run cannot have {ranks} ranks. Give 1 or more, or use `orchestrator stop`.")
+    if not status.is_live:
+        raise InputError(
+            f"{status.name} is not running: it is {status.state}. "
+            f"To go on at another size, use `orchestrator resume` with --set ranks={ranks}."
+        )
+    if status.most_ranks is not None and ranks > status.most_ranks:
+        raise InputError(
+            f"{status.name} has work for at most {status.most_ranks}, not {ranks} ranks: a rank needs a "
+            "micro-batch of each step. To cut steps finer, stop the run and resume it with other batching."
+        )
+    with readable():
+        folder.request(Request(action="resize", ranks=ranks))
+    return status

@@ -1,0 +1,97 @@
+"""`run`, `resume` and `plan`."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from orchestrator.api import mandates
+from orchestrator.api.locating import Place, find_run, folder_for, located, readable
+from orchestrator.backends.in_process import InProcess
+from orchestrator.checkpoint.catalog import history
+from orchestrator.cluster.connection import open_backend
+from orchestrator.control.errands import probe
+from orchestrator.control.mandate import Mandate
+from orchestrator.control.session import conduct
+from orchestrator.planning import Plan, make_plan
+from orchestrator.reporting.progress import ProgressView
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.ownership import refuse_if_live
+from orchestrator.runs.records import Status
+from orchestrator.spec import Overrides, amend_job, load_job
+
+JobSource = str | Path | Mapping[str, Any]
+
+
+def run(
+    job: JobSource,
+    *,
+    overrides: Overrides = (),
+    storage: Place | None = None,
+    address: str | None = None,
+    in_process: bool = False,
+    fresh: bool = False,
+    quiet: bool = False,
+) -> Status:
+    """Trains a job, or continues its run, and returns once that has succeeded or was stopped on request.
+
+    `job` is a job file, or the same settings as a mapping. `overrides` are `"a.b=value"` strings, or a
+    mapping from dotted names to values. Raises `InputError` for bad input, `RunError` if the run fails,
+    and `KeyboardInterrupt` once it has saved after a signal.
+    """
+    file = load_job(job, overrides)
+    with located(file), ProgressView(quiet=quiet, shares_terminal=in_process) as view:
+        with readable():
+            folder = folder_for(file, storage)
+            refuse_if_live(status := folder.status())
+            mandate = mandates.to_start(file) if fresh else mandates.to_run(file, folder, view.warn)
+            if fresh and status:
+                view.say(f"Moved the old run to {mandates.move_aside(folder)}.")
+        return _train(folder, mandate, view, address, in_process)
+
+
+def resume(
+    run: Place,
+    *,
+    from_step: int | str | None = None,
+    overrides: Overrides = (),
+    storage: Place = "runs",
+    address: str | None = None,
+    in_process: bool = False,
+    quiet: bool = False,
+) -> Status:
+    """Like `run`, but with the job and the code that the run last used.
+
+    It goes on from the newest good checkpoint, or from `from_step`, which is a step or "best".
+    """
+    folder, status = find_run(run, storage)
+    refuse_if_live(status)
+    launch = mandates.last_launch(folder)
+    file = amend_job(launch.job, Path(launch.folder), overrides)
+    with located(file), ProgressView(quiet=quiet, shares_terminal=in_process) as view:
+        return _train(folder, mandates.to_resume(file, folder, from_step, view.warn), view, address, in_process)
+
+
+def plan(job: JobSource, *, overrides: Overrides = (), storage: Place | None = None) -> Plan:
+    """What `run` would execute. It builds the recipe in this process, and starts and writes nothing."""
+    file = load_job(job, overrides)
+    with located(file):
+        mandate, folder = mandates.to_start(file), folder_for(file, storage)
+        with readable():
+            if history(folder):
+                mandate = mandate.after(mandates.last_launch(folder))
+        return make_plan(file.job, probe(mandate.on_cpu(), InProcess()), mandate.source, mandate.pins)
+
+
+def _train(
+    folder: RunFolder, mandate: Mandate, view: ProgressView, address: str | None, in_process: bool
+) -> Status:
+    if (status := folder.status()) and mandates.is_finished(folder, mandate):
+        for text in (text for kind, text in mandate.notices if kind == "code"):
+            view.say(text)
+        view.say(
+            f"{folder.name} has already finished. `resume --set steps=N` trains it further, "
+            "and `run --fresh` starts over."
+        )
+        return status
+    return conduct(folder, mandate, partial(open_backend, mandate.job, address, in_process=in_process), view)

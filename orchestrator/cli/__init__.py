@@ -1,0 +1,16 @@
+"""The command line: it parses, calls a verb and prints. A command imports what it needs when it runs."""
+
+import click
+
+from orchestrator.cli import inspecting, training, using
+
+main = click.Group(
+    "orchestrator",
+    commands=[*training.COMMANDS, *inspecting.COMMANDS, *using.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    help="""Trains PyTorch models on Ray. What a run learns does not depend on what happened to it.
+
+    JOB is a job file. RUN is a run's folder, or its name under --storage.
+    """,
+)
+click.version_option(package_name="orchestrator-train", prog_name="orchestrator")(main)

@@ -1,0 +1,100 @@
+"""The commands that look at a run, or steer it, through its folder."""
+
+import sys
+import time
+from typing import Any
+
+import click
+
+import orchestrator
+from orchestrator.cli import options
+from orchestrator.cli.reply import Reply, command
+
+
+@command
+@click.argument("run")
+@options.storage
+def status(reply: Reply, **arguments: Any) -> None:
+    """Show where a run stands."""
+    from orchestrator.reporting.status_view import describe_status
+
+    found = orchestrator.status(**arguments)
+    reply.give(found, describe_status(found))
+
+
+@command
+@options.storage
+def list_(reply: Reply, storage: str) -> None:
+    """List the runs under --storage."""
+    from orchestrator.reporting.status_view import describe_runs
+
+    runs = orchestrator.list(storage=storage)
+    reply.give({"runs": runs}, describe_runs(runs) if runs else [f"There are no runs under {storage}."])
+
+
+@command
+@click.argument("run")
+@options.storage
+def metrics(reply: Reply, **arguments: Any) -> None:
+    """Show each step's loss, LR and other metrics."""
+    from orchestrator.reporting.status_view import describe_metrics
+
+    rows = orchestrator.metrics(**arguments)
+    reply.give({"metrics": rows}, () if reply.is_json else describe_metrics(rows) if rows else ["No step is done yet."])
+
+
+@command
+@click.argument("run")
+@click.option("--rank", type=click.IntRange(min=0), help="Only this rank's lines.")
+@click.option("--tail", type=click.IntRange(min=0), help="Only so many of the last lines.")
+@options.storage
+def logs(reply: Reply, **arguments: Any) -> None:
+    """Show what the ranks printed, and what happened to the run."""
+    lines = orchestrator.logs(**arguments)
+    if reply.is_json:
+        reply.give({"logs": list(lines)}, ())
+    for line in lines:
+        who = "controller" if line.rank is None else f"rank {line.rank}"
+        reply.write([f"{time.strftime('%F %T', time.localtime(line.time))} [{who}] {line.text}"])
+
+
+@command
+@click.argument("run")
+@click.option("--verify", is_flag=True, help="Check every byte against its hash, and exit 1 on damage.")
+@options.storage
+def checkpoints(reply: Reply, verify: bool, **arguments: Any) -> None:
+    """List a run's checkpoints, oldest first."""
+    from orchestrator.reporting.status_view import short_path, tabulate
+
+    found, rows = orchestrator.checkpoints(verify=verify, **arguments), []
+    for checkpoint in found:
+        notes = ["best"] * checkpoint.best
+        notes += [f"damaged: {checkpoint.damage}"] if checkpoint.damage else ["verified"] * verify
+        rows.append((str(checkpoint.step), short_path(checkpoint.path), ", ".join(notes)))
+    reply.give({"checkpoints": found}, tabulate([("step", "path", ""), *rows]) if rows else ["There is none yet."])
+    sys.exit(1 if verify and any(checkpoint.damage for checkpoint in found) else 0)
+
+
+@command
+@click.argument("run")
+@click.option("--wait/--no-wait", default=True, show_default=True, help="Stay until the run has saved.")
+@options.storage
+def stop(reply: Reply, **arguments: Any) -> None:
+    """Have a run save and end."""
+    from orchestrator.reporting.status_view import describe_ending
+
+    found = orchestrator.stop(**arguments)
+    reply.give(found, [f"Asked {found.name} to stop." if found.is_live else describe_ending(found)])
+
+
+@command
+@click.argument("run")
+@click.argument("ranks", type=int)
+@options.storage
+def resize(reply: Reply, ranks: int, **arguments: Any) -> None:
+    """Change a live run's number of ranks."""
+    found = orchestrator.resize(ranks=ranks, **arguments)
+    reply.give(found, [f"Asked {found.name} to go on with {ranks} rank{'s' * (ranks > 1)}."])
+
+
+COMMANDS = [status, list_, metrics, logs, checkpoints, stop, resize]

@@ -1,0 +1,58 @@
+"""How every command answers: text or one JSON object on standard output, and an exit status."""
+
+import contextlib
+import functools
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn, TextIO
+
+import click
+
+from orchestrator.errors import InputError, RunError
+from orchestrator.reporting.terminal import printable, tell
+
+
+@dataclass(frozen=True)
+class Reply:
+    is_json: bool
+    stream: TextIO
+
+    def give(self, fields: Any, lines: Iterable[str]) -> None:
+        """`fields` is a mapping or a model."""
+        if self.is_json:
+            self.write([json.dumps(fields, default=lambda model: model.model_dump(mode="json"))])
+        else:
+            self.write(lines)
+
+    def write(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            print(printable(line), file=self.stream)
+        self.stream.flush()
+
+    def fail(self, message: str, status: int) -> NoReturn:
+        self.give({"error": message}, ())
+        sys.exit(status)
+
+
+def command(function: Callable[..., None]) -> click.Command:
+    """Makes a command of a function that takes a `Reply` first."""
+
+    @functools.wraps(function)
+    def answer(is_json: bool, **arguments: Any) -> None:
+        reply = Reply(is_json, sys.stdout)
+        try:
+            # A recipe that runs in this process may print, and must not spoil the object.
+            with contextlib.redirect_stdout(sys.stderr) if is_json else contextlib.nullcontext():
+                function(reply, **arguments)
+        except (InputError, RunError) as error:
+            tell(str(error))
+            reply.fail(str(error), 2 if isinstance(error, InputError) else 1)
+        except KeyboardInterrupt as interruption:
+            number = getattr(interruption, "signal", signal.SIGINT)
+            reply.fail(f"Interrupted by {signal.Signals(number).name}.", 128 + number)
+
+    made = click.command(function.__name__.rstrip("_"))(answer)
+    return click.option("--json", "is_json", is_flag=True, help="Print one JSON object.")(made)

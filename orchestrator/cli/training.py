@@ -1,0 +1,98 @@
+"""The commands that start from a job, or train."""
+
+import shlex
+import sys
+from typing import Any
+
+import click
+
+import orchestrator
+from orchestrator.cli import options
+from orchestrator.cli.reply import Reply, command
+
+
+@command
+@click.argument("directory")
+def init(reply: Reply, directory: str) -> None:
+    """Write a starter project that trains as it stands."""
+    job = str(orchestrator.init(directory))
+    reply.give({"job": job}, [f"Wrote {job} and its recipe. To train: orchestrator run {shlex.quote(job)}"])
+
+
+@command
+@click.argument("job")
+@options.overrides
+@options.job_storage
+def plan(reply: Reply, **arguments: Any) -> None:
+    """Show what a job would run, and start nothing.
+
+    The plan has each rank's resources and tensors, the batches and the LR curve.
+    """
+    from rich.console import Console
+
+    from orchestrator.reporting.plan_view import render_plan
+
+    resolved = orchestrator.plan(**arguments)
+    if reply.is_json:
+        reply.give(resolved.to_json(), ())
+    else:
+        Console(file=reply.stream, width=None if reply.stream.isatty() else 160).print(render_plan(resolved))
+
+
+@command
+@click.argument("job")
+@options.overrides
+@options.job_storage
+@options.address
+@options.in_process
+@click.option("--fresh", is_flag=True, help="Move the job's old run aside, and start over.")
+@options.quiet
+def run(reply: Reply, **arguments: Any) -> None:
+    """Train a job, or continue its run.
+
+    Ctrl-C saves and exits. Without --address, it starts a private Ray on this machine.
+    """
+    from orchestrator.reporting.status_view import describe_ending
+
+    status = orchestrator.run(**arguments)
+    reply.give(status, [describe_ending(status)])
+
+
+@command
+@click.argument("run")
+@options.from_step
+@options.overrides
+@options.storage
+@options.address
+@options.in_process
+@options.quiet
+def resume(reply: Reply, **arguments: Any) -> None:
+    """Continue a run from a checkpoint, with its own job and code."""
+    from orchestrator.reporting.status_view import describe_ending
+
+    status = orchestrator.resume(**arguments)
+    reply.give(status, [describe_ending(status)])
+
+
+@command
+@click.argument("job")
+@click.option("--steps", default=21, show_default=True, help="The length of each of the two runs.")
+@click.option("--seed", default=0, show_default=True, help="Chooses the faults.")
+@options.overrides
+@click.option("--storage", metavar="DIR", help="Where to make the temporary folder for the two runs.")
+@options.address
+@options.quiet
+def drill(reply: Reply, **arguments: Any) -> None:
+    """Check that failures do not change what a job learns.
+
+    It trains the first steps twice: untouched, then with kills, a freeze, a stop and a resize. If the two
+    differ, it names the first step and tensor, and exits 1.
+    """
+    from orchestrator.reporting.drill_view import describe_drill
+
+    result = orchestrator.drill(**arguments)
+    reply.give(result, describe_drill(result))
+    sys.exit(0 if result.match else 1)
+
+
+COMMANDS = [init, plan, run, resume, drill]

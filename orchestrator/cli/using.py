@@ -1,0 +1,96 @@
+"""The commands that use a checkpoint."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import orchestrator
+from orchestrator.cli import options
+from orchestrator.cli.reply import Reply, command
+from orchestrator.errors import InputError
+
+
+@command
+@click.argument("run")
+@click.argument("directory")
+@options.from_step
+@options.storage
+def export(reply: Reply, directory: str, **arguments: Any) -> None:
+    """Write a checkpoint's weights to DIRECTORY.
+
+    That is model.safetensors under the model's own names, unless the recipe has an export().
+    """
+    step = orchestrator.export(directory=directory, **arguments)
+    reply.give({"step": step, "path": str(Path(directory).resolve())}, [f"Exported step {step} to {directory}."])
+
+
+@command
+@click.argument("run")
+@options.split
+@options.from_step
+@options.overrides
+@options.storage
+@options.address
+@options.in_process
+def evaluate(reply: Reply, **arguments: Any) -> None:
+    """Evaluate a checkpoint on a split."""
+    from orchestrator.reporting.status_view import describe_numbers
+
+    row = orchestrator.evaluate(**arguments)
+    reply.give(row, [f"step {row['step']}  {describe_numbers(row)}"])
+
+
+@command
+@click.argument("run")
+@click.option("--output", "-o", metavar="FILE", help="Write the lines here. The file appears when it is whole.")
+@options.split
+@options.from_step
+@options.overrides
+@options.storage
+@options.address
+@options.in_process
+def predict(reply: Reply, output: str | None, **arguments: Any) -> None:
+    """Print a checkpoint's predictions as JSON Lines, in the dataset's order."""
+    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(orchestrator.predict(**arguments)) as outputs:
+        lines = map(json.dumps, outputs)
+        if output:
+            count = _write_whole(Path(output), lines)
+            reply.give({"samples": count, "path": output}, [f"Wrote {count:,} predictions to {output}."])
+        else:
+            reply.write(_as_one_object(lines) if reply.is_json else lines)
+
+
+def _as_one_object(lines: Iterator[str]) -> Iterator[str]:
+    last = '{"predictions": [' + next(lines, "")
+    for line in lines:
+        yield f"{last},"
+        last = line
+    yield last + "]}"
+
+
+def _write_whole(path: Path, lines: Iterable[str]) -> int:
+    from orchestrator.store import open_store
+
+    count = 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal count
+        for line in lines:
+            count += 1
+            yield f"{line}\n".encode()
+
+    if path.exists() and not path.is_file():
+        raise InputError(f"--output is {path}, which is not a plain file. Name one, or leave --output out.")
+    try:
+        open_store(path.resolve().parent).put(path.resolve().name, chunks())
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Give another --output.") from None
+    return count
+
+
+COMMANDS = [export, evaluate, predict]

@@ -1,0 +1,27 @@
+"""Writes to the terminal. Whatever came from a user stays text: it is never markup or an escape sequence."""
+
+import contextlib
+import re
+import sys
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def printable(text: str) -> str:
+    """Drops colours, and spells out any other control character but the newline and the tab."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], _COLOURS.sub("", text))
+
+
+def tell(text: str) -> None:
+    """To standard error. A terminal that has gone away must not end a run."""
+    with contextlib.suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    tell(f"warning: {text}")
+
+
+def show_output(rank: int | None, text: str) -> None:
+    tell(f"[rank {rank}] {text}")
