@@ -99,7 +99,9 @@ def _rehearse(run: RunFolder, mandate: Mandate, rehearsal: Rehearsal, view: Prog
     mandate = dataclasses.replace(mandate, rehearsal=rehearsal)
     backend = partial(open_backend, mandate.job, None, in_process=False)
     while (status := conduct(run, mandate, backend, view)).state == "stopped":
-        mandate = dataclasses.replace(mandate.after(mandates.last_launch(run)), checkpoints=tuple(history(run)))
+        mandate = dataclasses.replace(
+            mandate.after(mandates.last_launch(run)), checkpoints=tuple(history(run))
+        )
     return status
 
 

@@ -69,7 +69,9 @@ def resume(
     launch = mandates.last_launch(folder)
     file = amend_job(launch.job, Path(launch.folder), overrides)
     with located(file), ProgressView(quiet=quiet, shares_terminal=in_process) as view:
-        return _train(folder, mandates.to_resume(file, folder, from_step, view.warn), view, address, in_process)
+        return _train(
+            folder, mandates.to_resume(file, folder, from_step, view.warn), view, address, in_process
+        )
 
 
 def plan(job: JobSource, *, overrides: Overrides = (), storage: Place | None = None) -> Plan:

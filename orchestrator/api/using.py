@@ -26,7 +26,9 @@ from orchestrator.spec import JobFile, Overrides, amend_job
 from orchestrator.store import open_store
 
 
-def export(run: Place, directory: Place, *, from_step: int | str | None = None, storage: Place = "runs") -> int:
+def export(
+    run: Place, directory: Place, *, from_step: int | str | None = None, storage: Place = "runs"
+) -> int:
     """Writes `model.safetensors`, or what the recipe's `export` writes. Returns the checkpoint's step."""
     folder, target = find_run(run, storage)[0], Path(directory).expanduser().resolve()
     saves = choose(folder, from_step)
@@ -90,13 +92,19 @@ def predict(
 
 @contextlib.contextmanager
 def _runner(
-    folder: RunFolder, from_step: int | str | None, overrides: Overrides, address: str | None, in_process: bool
+    folder: RunFolder,
+    from_step: int | str | None,
+    overrides: Overrides,
+    address: str | None,
+    in_process: bool,
 ) -> Iterator[ErrandRunner]:
     file = _job(folder, overrides)
     with located(file):
         mandate = _mandate(folder, file, from_step)
         with open_backend(file.job, address, in_process=in_process) as backend:
-            yield ErrandRunner(mandate, folder.store, backend, (lambda *_: None) if in_process else show_output, warn)
+            yield ErrandRunner(
+                mandate, folder.store, backend, (lambda *_: None) if in_process else show_output, warn
+            )
 
 
 def _job(folder: RunFolder, overrides: Overrides) -> JobFile:

@@ -16,7 +16,9 @@ def assemble(parts: Sequence[Part], previous: Manifest | None, time: float) -> M
             tensors[key] = previous.tensors[key]
             files.update({piece.file: previous.files[piece.file] for piece in tensors[key].pieces})
     assert parts[0].state is not None
-    return Manifest(id=parts[0].id, time=time, state=parts[0].state, tensors=tensors, frozen=frozen, files=files)
+    return Manifest(
+        id=parts[0].id, time=time, state=parts[0].state, tensors=tensors, frozen=frozen, files=files
+    )
 
 
 def first_disagreement(parts: Sequence[Part]) -> str | None:

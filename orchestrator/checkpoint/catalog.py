@@ -20,7 +20,9 @@ class Checkpoint(Value):
 
 def committed(store: Store) -> list[SaveId]:
     """Every save that has a manifest, oldest first, whichever line it is on."""
-    return sorted(save for key in store.list(FOLDER) if (save := SaveId.of_key(key)) and key == save.manifest_key)
+    return sorted(
+        save for key in store.list(FOLDER) if (save := SaveId.of_key(key)) and key == save.manifest_key
+    )
 
 
 def on_line(saves: Iterable[SaveId], line: Line) -> list[SaveId]:
@@ -56,7 +58,9 @@ def choose(run: RunFolder, which: int | str | None) -> list[SaveId]:
         return saves
     if str(which).lower() == "best":
         if (best := _best(run.store, saves)) is None:
-            raise InputError(f"{run.name} has no best checkpoint. Set checkpoint.best in the job to keep one.")
+            raise InputError(
+                f"{run.name} has no best checkpoint. Set checkpoint.best in the job to keep one."
+            )
         return [best]
     # What `resume --from` left behind can still be asked for by its step.
     for candidates in (saves, committed(run.store)):

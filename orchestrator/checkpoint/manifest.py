@@ -88,7 +88,9 @@ class State(Value):
     """Everything but the tensors' bytes."""
 
     progress: Progress
-    tree: dict[str, JsonValue]  # The model's, optimizers' and recipe's state, with tensors replaced by their keys.
+    tree: dict[
+        str, JsonValue
+    ]  # The model's, optimizers' and recipe's state, with tensors replaced by their keys.
     weights: dict[str, str]  # The key for each name in the model's state_dict. Tied names share one.
 
 

@@ -12,7 +12,9 @@ def write_file(
     store: Store, file: str, tensors: Mapping[str, tuple[TensorInfo, memoryview]], hashes: Mapping[str, str]
 ) -> tuple[dict[str, StoredTensor], FileRecord]:
     # Widest elements first, so that each tensor lies aligned for readers that map the file.
-    infos = dict(sorted(((key, info) for key, (info, _) in tensors.items()), key=lambda item: -item[1].item_size))
+    infos = dict(
+        sorted(((key, info) for key, (info, _) in tensors.items()), key=lambda item: -item[1].item_size)
+    )
     header, offsets = encode_header(infos)
     store.put(file, [header, *(tensors[key][1] for key in infos)])
     stored = {
@@ -21,7 +23,11 @@ def write_file(
             shape=info.shape,
             pieces=(
                 Piece(
-                    file=file, offset=offsets[key], start=(0,) * len(info.shape), shape=info.shape, hash=hashes[key]
+                    file=file,
+                    offset=offsets[key],
+                    start=(0,) * len(info.shape),
+                    shape=info.shape,
+                    hash=hashes[key],
                 ),
             ),
         )

@@ -40,7 +40,10 @@ def metrics(reply: Reply, **arguments: Any) -> None:
     from orchestrator.reporting.status_view import describe_metrics
 
     rows = orchestrator.metrics(**arguments)
-    reply.give({"metrics": rows}, () if reply.is_json else describe_metrics(rows) if rows else ["No step is done yet."])
+    reply.give(
+        {"metrics": rows},
+        () if reply.is_json else describe_metrics(rows) if rows else ["No step is done yet."],
+    )
 
 
 @command
@@ -71,7 +74,9 @@ def checkpoints(reply: Reply, verify: bool, **arguments: Any) -> None:
         notes = ["best"] * checkpoint.best
         notes += [f"damaged: {checkpoint.damage}"] if checkpoint.damage else ["verified"] * verify
         rows.append((str(checkpoint.step), short_path(checkpoint.path), ", ".join(notes)))
-    reply.give({"checkpoints": found}, tabulate([("step", "path", ""), *rows]) if rows else ["There is none yet."])
+    reply.give(
+        {"checkpoints": found}, tabulate([("step", "path", ""), *rows]) if rows else ["There is none yet."]
+    )
     sys.exit(1 if verify and any(checkpoint.damage for checkpoint in found) else 0)
 
 

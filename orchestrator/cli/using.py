@@ -26,7 +26,9 @@ def export(reply: Reply, directory: str, **arguments: Any) -> None:
     That is model.safetensors under the model's own names, unless the recipe has an export().
     """
     step = orchestrator.export(directory=directory, **arguments)
-    reply.give({"step": step, "path": str(Path(directory).resolve())}, [f"Exported step {step} to {directory}."])
+    reply.give(
+        {"step": step, "path": str(Path(directory).resolve())}, [f"Exported step {step} to {directory}."]
+    )
 
 
 @command
@@ -47,7 +49,9 @@ def evaluate(reply: Reply, **arguments: Any) -> None:
 
 @command
 @click.argument("run")
-@click.option("--output", "-o", metavar="FILE", help="Write the lines here. The file appears when it is whole.")
+@click.option(
+    "--output", "-o", metavar="FILE", help="Write the lines here. The file appears when it is whole."
+)
 @options.split
 @options.from_step
 @options.overrides
@@ -56,7 +60,10 @@ def evaluate(reply: Reply, **arguments: Any) -> None:
 @options.in_process
 def predict(reply: Reply, output: str | None, **arguments: Any) -> None:
     """Print a checkpoint's predictions as JSON Lines, in the dataset's order."""
-    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(orchestrator.predict(**arguments)) as outputs:
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        contextlib.closing(orchestrator.predict(**arguments)) as outputs,
+    ):
         lines = map(json.dumps, outputs)
         if output:
             count = _write_whole(Path(output), lines)

@@ -42,7 +42,9 @@ def open_backend(job: Job, address: str | None, *, in_process: bool) -> Iterator
 
         with contextlib.closing(ray_backend(job)) as backend:
             room = backend.room()
-            if _connection.is_embedded and room.ranks < job.ranks.min:  # A cluster may yet grow, but not this one.
+            if (
+                _connection.is_embedded and room.ranks < job.ranks.min
+            ):  # A cluster may yet grow, but not this one.
                 raise InputError(
                     f"This machine has room for {room.ranks} of the job's {job.ranks.min} ranks. {room.description} "
                     "Lower ranks or resources, or give a cluster's --address.",

@@ -35,8 +35,12 @@ def private_variables() -> dict[str, str]:
 def embedded_node(variables: Mapping[str, str], settings: Mapping[str, Any]) -> Iterator[Callable[[], str]]:
     """Yields at once, with a function that waits for the address. `settings` are Ray's own."""
     usual = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="ray-", dir=usual if len(usual.encode()) + 13 <= _LONGEST_FOLDER else "/tmp")
-    inherited = {name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS")}
+    folder = tempfile.mkdtemp(
+        prefix="ray-", dir=usual if len(usual.encode()) + 13 <= _LONGEST_FOLDER else "/tmp"
+    )
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS")
+    }
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(  # On leaving, this closes the keeper's input and waits for it.

@@ -39,7 +39,9 @@ class Controller:
         self._chores_at = 0.0
 
     def run(self, backend: Backend, interruption: Interruption) -> Ended:
-        crew = self._crew = Crew(backend, self._mandate.build(self._ownership.run.store.url), self._journal.output)
+        crew = self._crew = Crew(
+            backend, self._mandate.build(self._ownership.run.store.url), self._journal.output
+        )
         self._staffing = Staffing(crew, self._mandate.job.ranks, self._journal)
         crew.attempt, at_once = self._journal.status.attempt, False
         try:
@@ -72,7 +74,9 @@ class Controller:
         holders = [worker for worker in self._crew.workers if worker.holds_state]
         is_closing = self._ending is not None or staffing.is_short
         if holders and not state.is_saved and (is_closing or all(worker.leaving for worker in holders)):
-            return state if self.saves.is_resting(self._crew.now) else self._launch(holders, only_to_save=True)
+            return (
+                state if self.saves.is_resting(self._crew.now) else self._launch(holders, only_to_save=True)
+            )
         if is_closing:
             staffing.dismiss_all()
             return self._ending or Waiting()
@@ -211,7 +215,9 @@ class Controller:
             case Restart():
                 self._staffing.hold_off(decision.delay_s)
                 self._journal.update(restarts=self._journal.status.restarts + 1)
-        self._recorder.failed(failure, rank, is_first=not (isinstance(decision, Aftershock) and failure.error))
+        self._recorder.failed(
+            failure, rank, is_first=not (isinstance(decision, Aftershock) and failure.error)
+        )
 
     def _end_attempt(self) -> None:
         crew = self._crew
@@ -254,7 +260,9 @@ class Controller:
         self._mandate.rehearsal.record(fault)
         self._journal.event("fault", f"Injected: {fault}.", action=fault.action, step=fault.step)
         if fault.action in ("stop", "resize"):
-            self._obey(Request(action="resize", ranks=fault.resize_to) if fault.resize_to else Request(action="stop"))
+            self._obey(
+                Request(action="resize", ranks=fault.resize_to) if fault.resize_to else Request(action="stop")
+            )
         self._staffing.is_mustering |= fault.action in ("resize", "muster")
 
     def _reach(self, phase: ControllerPhase, step: int) -> None:

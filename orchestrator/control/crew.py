@@ -124,7 +124,9 @@ class Crew:
     def dismiss(self, worker: Worker) -> None:
         if worker.number not in self._workers or worker.dismissed_at is not None:
             return
-        if worker.hello is None or (not worker.ready and self.backend.has_processes):  # It has nothing to finish.
+        if worker.hello is None or (
+            not worker.ready and self.backend.has_processes
+        ):  # It has nothing to finish.
             self._remove(worker, kill=True)
         else:
             worker.dismissed_at = self.now
@@ -196,14 +198,20 @@ class Crew:
         if worker.stalled_at is not None:
             if self.now < worker.stalled_at + _STACK_WAIT_S:
                 return None
-            if vitals and vitals.heard_at > vitals.beat_at + 2 * self._beat_every_s:  # Native code has the GIL.
+            if (
+                vitals and vitals.heard_at > vitals.beat_at + 2 * self._beat_every_s
+            ):  # Native code has the GIL.
                 self._output(worker.rank, "Stuck at:")
-                for text in worker.line.pulse.decode(errors="replace").rpartition("Timeout (")[2].splitlines()[1:]:
+                for text in (
+                    worker.line.pulse.decode(errors="replace").rpartition("Timeout (")[2].splitlines()[1:]
+                ):
                     self._output(worker.rank, text)
             return f"it stalled for over {policy.stall_timeout_s:g} s (recovery.stall_timeout); its stack is in the logs"
         match vitals and diagnose(vitals, self.now, policy):
             case "silent":
-                return f"it sent no heartbeat for {policy.heartbeat_timeout_s:g} s (recovery.heartbeat_timeout)"
+                return (
+                    f"it sent no heartbeat for {policy.heartbeat_timeout_s:g} s (recovery.heartbeat_timeout)"
+                )
             case "stalled":
                 worker.stalled_at = self.now
                 self.send(worker, ShowStack())

@@ -53,7 +53,9 @@ class ErrandRunner:
                 match message:
                     case m.Built():
                         crew.send(worker, self._prepare(message))
-                    case m.Ready() if not crew.attempt and all(w.ready or w.hello is None for w in crew.workers):
+                    case m.Ready() if not crew.attempt and all(
+                        w.ready or w.hello is None for w in crew.workers
+                    ):
                         self._launch(crew, task, fallbacks)
                     case m.Unreadable() if message.attempt == crew.attempt:
                         fallbacks.condemn(message.checkpoint, message.reason)
@@ -85,7 +87,11 @@ class ErrandRunner:
         crew.form(crew.workers)
         for worker in crew.members:
             order = m.Errand(
-                task=task, checkpoint=checkpoint, attempt=crew.attempt, rank=worker.rank, world_size=len(crew.members)
+                task=task,
+                checkpoint=checkpoint,
+                attempt=crew.attempt,
+                rank=worker.rank,
+                world_size=len(crew.members),
             )
             crew.send(worker, order)
 
@@ -98,7 +104,11 @@ def _news(crew: Crew, mandate: Mandate) -> Iterator[tuple[Worker, m.Message]]:
             if isinstance(message, m.Failed) and message.kind == "input":
                 raise InputError(message.summary, setting=message.setting)
             if isinstance(message, m.Failed | Lost):
-                raise RunError(explain(describe_failure(worker, message, None, micro_batch_setting(mandate.job.batching))))
+                raise RunError(
+                    explain(
+                        describe_failure(worker, message, None, micro_batch_setting(mandate.job.batching))
+                    )
+                )
             yield worker, message
             if isinstance(message, m.Broken) and message.attempt == crew.attempt:  # A cause should follow.
                 broken = broken or (crew.now, message)

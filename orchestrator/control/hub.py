@@ -37,7 +37,9 @@ class Hub:
         self.token = secrets.token_hex(24)
         # Seconds awake. It stands still while this process is suspended, so that waking blames no worker.
         self.now = 0.0
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._listener = socket.create_server(
+            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
         self.port: int = self._listener.getsockname()[1]
         self._ping_every_s = ping_every_s
         self._recorded = 0
@@ -90,7 +92,9 @@ class Hub:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
-        server = await asyncio.start_server(self._attend, sock=self._listener, limit=_LONGEST_MESSAGE, backlog=4096)
+        server = await asyncio.start_server(
+            self._attend, sock=self._listener, limit=_LONGEST_MESSAGE, backlog=4096
+        )
         last, pinged_at = time.monotonic(), 0.0
         while not self._closing.is_set():
             with contextlib.suppress(TimeoutError):
@@ -108,9 +112,14 @@ class Hub:
             _write(line, ping)
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, ValueError, asyncio.CancelledError):
+        with (
+            contextlib.closing(writer),
+            contextlib.suppress(OSError, EOFError, ValueError, asyncio.CancelledError),
+        ):
             token, number, purpose = (await asyncio.wait_for(reader.readexactly(GREETING_BYTES), 30)).split()
-            if not hmac.compare_digest(token, self.token.encode()) or not (line := self._lines.get(int(number))):
+            if not hmac.compare_digest(token, self.token.encode()) or not (
+                line := self._lines.get(int(number))
+            ):
                 return
             line.sockets.append(writer)
             if purpose == b"pulse":

@@ -28,10 +28,18 @@ class Recorder:
             for worker in members
             if worker.hello
         )
-        self._journal.update(state="running", reason=None, step=self._last[0], attempt=started.attempt, ranks=ranks)
-        origin = {"first weights": "the start", "checkpoint": f"the checkpoint at step {step}", "memory": f"step {step}"}
+        self._journal.update(
+            state="running", reason=None, step=self._last[0], attempt=started.attempt, ranks=ranks
+        )
+        origin = {
+            "first weights": "the start",
+            "checkpoint": f"the checkpoint at step {step}",
+            "memory": f"step {step}",
+        }
         text = f"Training on {len(ranks)} rank{'s' * (len(ranks) > 1)} from {origin[started.source]}."
-        self._journal.event("attempt", text, attempt=started.attempt, step=step, ranks=len(ranks), source=started.source)
+        self._journal.event(
+            "attempt", text, attempt=started.attempt, step=step, ranks=len(ranks), source=started.source
+        )
 
     def measured(self, measured: Measured) -> bool:
         """Returns whether it is a step that had never been done before."""
@@ -53,7 +61,9 @@ class Recorder:
 
     def failed(self, failure: Failure, rank: int | None, *, is_first: bool) -> None:
         self._failed_at = self._failed_at or time.monotonic()
-        self._journal.event("failure", failure.text, "warning" if is_first else "detail", rank=rank, step=failure.step)
+        self._journal.event(
+            "failure", failure.text, "warning" if is_first else "detail", rank=rank, step=failure.step
+        )
         if is_first and failure.traceback:
             self._journal.event("traceback", failure.traceback.rstrip(), "detail", rank=rank)
 

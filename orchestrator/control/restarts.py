@@ -54,8 +54,14 @@ class RestartPolicy:
 
     def on_failure(self, failure: Failure, now: float) -> Restart | Aftershock | GiveUp:
         for earlier in self._failures:
-            if failure.error and _signature(earlier) == _signature(failure) and earlier.attempt != failure.attempt:
-                return GiveUp(explain(earlier, "It happened again at the same step, so the run is not retried."))
+            if (
+                failure.error
+                and _signature(earlier) == _signature(failure)
+                and earlier.attempt != failure.attempt
+            ):
+                return GiveUp(
+                    explain(earlier, "It happened again at the same step, so the run is not retried.")
+                )
         # Ranks that go down together, as on one node, are one failure. A replacement's is a new one.
         if self._failures and self._progressing_since is None and failure.hired_at < self._failed_at:
             return Aftershock()

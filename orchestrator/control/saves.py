@@ -77,7 +77,9 @@ class Saves:
         self._store = ownership.run.store
         self._journal = journal
         self._reach = reach
-        self.fallbacks = Fallbacks(self._store, candidates, lambda text: journal.event("damage", text, "warning"))
+        self.fallbacks = Fallbacks(
+            self._store, candidates, lambda text: journal.event("damage", text, "warning")
+        )
         self._reports: list[Saved] = []
         self._summaries: dict[SaveId, tuple[bool, list[str]]] = {}  # Whether it was the best, and its files.
         self._settled_at = 0.0
@@ -94,7 +96,9 @@ class Saves:
     @property
     def frozen_hashes(self) -> dict[str, str]:
         manifest = self.fallbacks.newest
-        return {key: manifest.tensors[key].pieces[0].hash or "" for key in manifest.frozen} if manifest else {}
+        return (
+            {key: manifest.tensors[key].pieces[0].hash or "" for key in manifest.frozen} if manifest else {}
+        )
 
     def forget_unfinished(self) -> None:
         self._reports.clear()
@@ -164,12 +168,18 @@ class Saves:
         line = self._ownership.run.line(self._ownership.number)
         good = [save for save in on_line(self._summaries, line) if save not in self.fallbacks.damaged]
         if self._failing_since is None:  # Only then is the newest one known to be good.
-            for save in expired(good, [save for save in good if self._summaries[save][0]], self._job.checkpoint):
+            for save in expired(
+                good, [save for save in good if self._summaries[save][0]], self._job.checkpoint
+            ):
                 self._store.delete(save.manifest_key)
                 del self._summaries[save]
                 self.fallbacks.discard(save)
                 self._reach("prune", self.step)
-        sweep(self._store, {file for _, files in self._summaries.values() for file in files}, self._ownership.number)
+        sweep(
+            self._store,
+            {file for _, files in self._summaries.values() for file in files},
+            self._ownership.number,
+        )
 
     def _summarise(self, save: SaveId) -> tuple[bool, list[str]] | None:
         if save in self._summaries:

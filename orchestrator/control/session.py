@@ -53,14 +53,21 @@ def _record_early_end(
     if before and not has_launched and isinstance(error, InputError | KeyboardInterrupt):
         journal.update(**dict(before))  # Nothing happened to the run.
     elif isinstance(error, KeyboardInterrupt):
-        _close(journal, "stopped", "it was interrupted, with no time to save", controller.saves.step if controller else 0)
+        _close(
+            journal,
+            "stopped",
+            "it was interrupted, with no time to save",
+            controller.saves.step if controller else 0,
+        )
     else:
         reason = str(error) if isinstance(error, InputError | RunError) else repr(error)
         _close(journal, "failed", reason, journal.status.step)
 
 
 def _close(journal: Journal, state: str, reason: str | None, step: int) -> None:
-    steps = step if state == "succeeded" else journal.status.steps  # With epochs or patience it was an estimate.
+    steps = (
+        step if state == "succeeded" else journal.status.steps
+    )  # With epochs or patience it was an estimate.
     journal.update(state=state, reason=reason, step=step, steps=steps, ranks=())
     journal.event(state, f"{state.capitalize()} at step {step}: {reason}", "detail", step=step)
     with contextlib.suppress(OSError, TakenOver):

@@ -28,7 +28,9 @@ class Staffing:
     def is_short(self) -> bool:
         """Whether the fewest ranks are out of reach. While a replacement is only starting, they are not."""
         crew = self._crew
-        unplaced = sum(w.hello is None and crew.now > w.hired_at + _PLACEMENT_PATIENCE_S for w in crew.workers)
+        unplaced = sum(
+            w.hello is None and crew.now > w.hired_at + _PLACEMENT_PATIENCE_S for w in crew.workers
+        )
         return min(crew.backend.room().ranks, self._wanted - unplaced) < self._least
 
     @property
@@ -41,7 +43,11 @@ class Staffing:
         room = backend.room()
         if backend.fits_now(least) and room.ranks >= least:
             return True
-        why = f"the cluster has room for {room.ranks}" if room.ranks < least else "other work is using the cluster"
+        why = (
+            f"the cluster has room for {room.ranks}"
+            if room.ranks < least
+            else "other work is using the cluster"
+        )
         reason = f"Waiting for {least} rank{'s' * (least > 1)}: {why}. {room.description}"
         status = self._journal.status
         # Ray takes a moment to grant even what is free.
@@ -86,7 +92,9 @@ class Staffing:
     def resize(self, ranks: int) -> None:
         most = (self._journal.status.most_ranks or ranks) if self._crew.backend.has_processes else 1
         self._wanted = min(ranks, most)
-        self._journal.event("resize", f"Resizing to {self._wanted} rank{'s' * (self._wanted > 1)}.", ranks=self._wanted)
+        self._journal.event(
+            "resize", f"Resizing to {self._wanted} rank{'s' * (self._wanted > 1)}.", ranks=self._wanted
+        )
 
     def notice_drains(self) -> None:
         draining = self._crew.backend.room().draining
@@ -97,4 +105,6 @@ class Staffing:
     def give_notice(self, worker: Worker, why: str) -> None:
         if not worker.leaving:
             worker.leaving = True
-            self._journal.event("preemption", f"Rank {worker.rank} {why}, and leaves after a save.", rank=worker.rank)
+            self._journal.event(
+                "preemption", f"Rank {worker.rank} {why}, and leaves after a save.", rank=worker.rank
+            )

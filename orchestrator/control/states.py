@@ -1,7 +1,7 @@
 """The controller's states, each with the data that only it needs.
 
-    Waiting ──> Gathering <──> Training
-       ^────────────┴──> Ended
+Waiting ──> Gathering <──> Training
+   ^────────────┴──> Ended
 """
 
 from dataclasses import dataclass, field

@@ -25,7 +25,11 @@ class Buffers:
             self._marked[name] = copy.copy_(live) if copy is not None and _alike(live, copy) else live.clone()
 
     def changes(self) -> dict[str, torch.Tensor]:
-        return {name: live.detach().clone() for name, live, marked in self._pairs() if not torch.equal(live, marked)}
+        return {
+            name: live.detach().clone()
+            for name, live, marked in self._pairs()
+            if not torch.equal(live, marked)
+        }
 
     def rewind(self) -> None:
         self.apply(self._marked)

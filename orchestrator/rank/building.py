@@ -63,7 +63,8 @@ def build(job: Job, kind: type[Recipe], rank: int, world_size: int) -> Ingredien
         raise InputError(f"model() returned a {type(model).__name__}. Return an nn.Module.", setting="recipe")
     if lazy := next((name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)), None):
         raise InputError(
-            f"{lazy} is a lazy parameter with no shape yet. Run the model once inside model().", setting="recipe"
+            f"{lazy} is a lazy parameter with no shape yet. Run the model once inside model().",
+            setting="recipe",
         )
     model.train()  # A pretrained model arrives in eval mode.
     widen(model, job)
@@ -78,7 +79,9 @@ def build(job: Job, kind: type[Recipe], rank: int, world_size: int) -> Ingredien
 def widen(model: nn.Module, job: Job) -> None:
     """A 16-bit weight would round most updates away. Under autocast, frozen ones may stay small."""
     for tensor in chain(model.parameters(), model.buffers()):
-        if tensor.dtype in (torch.float16, torch.bfloat16) and (tensor.requires_grad or job.precision == "fp32"):
+        if tensor.dtype in (torch.float16, torch.bfloat16) and (
+            tensor.requires_grad or job.precision == "fp32"
+        ):
             tensor.data = tensor.data.float()
 
 

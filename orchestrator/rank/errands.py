@@ -48,8 +48,14 @@ def _per_sample(result: Any, samples: int) -> list[Any]:
         return [{name: column[i] for name, column in columns.items()} for i in range(samples)]
     outputs = _plain(result) if hasattr(result, "tolist") else result
     if not isinstance(outputs, list | tuple) or len(outputs) != samples:
-        given = f"{len(outputs)} outputs" if isinstance(outputs, list | tuple) else f"one {type(outputs).__name__}"
-        raise InputError(f"predict() gave {given} for {samples} samples. Give one for each.", setting="recipe")
+        given = (
+            f"{len(outputs)} outputs"
+            if isinstance(outputs, list | tuple)
+            else f"one {type(outputs).__name__}"
+        )
+        raise InputError(
+            f"predict() gave {given} for {samples} samples. Give one for each.", setting="recipe"
+        )
     return list(outputs)
 
 

@@ -67,7 +67,9 @@ class Group:
     def all_to_all(self, received: torch.Tensor, sent: torch.Tensor, from_each: Sequence[int]) -> None:
         """Sends each rank an even share of `sent`. `from_each` counts the elements that come back."""
         to_each = [sent.numel() // self.size] * self.size
-        self._run(lambda: self._gloo.alltoall_base(received, sent, from_each, to_each, dist.AllToAllOptions()))
+        self._run(
+            lambda: self._gloo.alltoall_base(received, sent, from_each, to_each, dist.AllToAllOptions())
+        )
 
     def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> None:
         self._run(lambda: self._gloo.allgather([list(whole.view(self.size, -1))], [part]))
@@ -89,7 +91,9 @@ class Group:
     def _form(self, board: "_Board") -> Any:
         # First wait for the slowest to arrive, so that the short timeout covers only the connecting.
         board.set(f"here {self.rank}", b"")
-        self._link.wait(lambda: all(board.has(f"here {rank}") for rank in range(self.size)), "waiting for peers")
+        self._link.wait(
+            lambda: all(board.has(f"here {rank}") for rank in range(self.size)), "waiting for peers"
+        )
         formed: Future[Any] = Future()
 
         def connect() -> None:

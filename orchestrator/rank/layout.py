@@ -37,7 +37,9 @@ class Replicated:
     """Every rank holds everything, and gradients are summed in one order whatever the number of ranks."""
 
     def place(self, ingredients: Ingredients, plan: RankPlan) -> None:
-        load_first_weights({names[0]: tensor for names, tensor in named_tensors(ingredients.model).items()}, plan)
+        load_first_weights(
+            {names[0]: tensor for names, tensor in named_tensors(ingredients.model).items()}, plan
+        )
         ingredients.model.to(ingredients.device)
 
     def wrap(self, ingredients: Ingredients) -> Any:
@@ -63,4 +65,6 @@ class Replicated:
 
 
 def shapes_vary(ingredients: Ingredients) -> bool:
-    return isinstance(ingredients.job.batching, DynamicBatching | NoBatching) or "collate" in ingredients.hooks
+    return (
+        isinstance(ingredients.job.batching, DynamicBatching | NoBatching) or "collate" in ingredients.hooks
+    )

@@ -154,10 +154,14 @@ class Link:
             case Settled():
                 signals.settled = message
             case Rendezvous():
-                signals.rendezvous.update({(message.attempt, key): value for key, value in message.values.items()})
+                signals.rendezvous.update(
+                    {(message.attempt, key): value for key, value in message.values.items()}
+                )
             case ShowStack():
                 stack = traceback.format_stack(sys._current_frames()[self._main])
-                print("Stuck at (most recent call last):\n", *stack, sep="", end="", file=sys.stderr, flush=True)
+                print(
+                    "Stuck at (most recent call last):\n", *stack, sep="", end="", file=sys.stderr, flush=True
+                )
             case _:
                 self.recorded = 0  # The run may go back to a checkpoint.
                 self._signals = Signals()

@@ -44,7 +44,9 @@ class Loader:
             seed=job.seed,
             length=len(self._ingredients.datasets[split]),
             splits=self._splits,
-            sample_length=lambda epoch, index: recipe.sample_length(self._kitchen.sample(split, epoch, index)),
+            sample_length=lambda epoch, index: recipe.sample_length(
+                self._kitchen.sample(split, epoch, index)
+            ),
         )
 
     def load(self, portion: Portion, forecast: Callable[[], Iterable[Portion]]) -> Any:

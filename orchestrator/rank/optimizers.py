@@ -13,7 +13,11 @@ from torch.optim import Optimizer
 from orchestrator.errors import InputError
 from orchestrator.rank.building import Ingredients
 
-_KINDS: dict[str, type[Optimizer]] = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_KINDS: dict[str, type[Optimizer]] = {
+    "adamw": torch.optim.AdamW,
+    "adam": torch.optim.Adam,
+    "sgd": torch.optim.SGD,
+}
 
 
 class Optimizers:
@@ -66,7 +70,9 @@ class Optimizers:
             state = dict(optimizer.state_dict())
             by_name = {names[index]: moments for index, moments in sorted(state.pop("state").items())}
             groups = state.pop("param_groups")
-            changed = [_changed(_settings(group), first) for group, first in zip(groups, firsts, strict=False)]
+            changed = [
+                _changed(_settings(group), first) for group, first in zip(groups, firsts, strict=False)
+            ]
             added = [
                 _settings(group) | {"params": [names[index] for index in group["params"]]}
                 for group in groups[len(firsts) :]
@@ -88,9 +94,13 @@ class Optimizers:
             for group, first, changed in zip(optimizer.param_groups, firsts, state["changed"], strict=False):
                 group.update(copy.deepcopy(first) | changed)
             for group in state["added"]:
-                optimizer.add_param_group(group | {"params": [self._parameters[name] for name in group["params"]]})
+                optimizer.add_param_group(
+                    group | {"params": [self._parameters[name] for name in group["params"]]}
+                )
             names = map(self._name, _parameters_of(optimizer))
-            by_index = {index: state["state"][name] for index, name in enumerate(names) if name in state["state"]}
+            by_index = {
+                index: state["state"][name] for index, name in enumerate(names) if name in state["state"]
+            }
             optimizer.load_state_dict(optimizer.state_dict() | state["rest"] | {"state": by_index})
 
     def _reported_lr(self, scheduled: float | None, growth: float) -> float:

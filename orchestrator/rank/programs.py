@@ -59,7 +59,9 @@ class Programs:
 
     def _serve(self, ingredients: Ingredients, loader: Loader) -> None:
         link, batcher = self._link, loader.batcher("train")
-        link.send(_describe(ingredients, batcher.steps_per_epoch() if len(ingredients.datasets["train"]) else 0))
+        link.send(
+            _describe(ingredients, batcher.steps_per_epoch() if len(ingredients.datasets["train"]) else 0)
+        )
         while next_order := link.next_order():
             order, signals = next_order
             link.progress(warm=False)
@@ -77,14 +79,18 @@ class Programs:
         assert trainer is not None
         self.attempt, context.rank, context.world_size = order.attempt, order.rank, order.world_size
         try:
-            with contextlib.closing(Group(link, signals, order.attempt, order.rank, order.world_size)) as group:
+            with contextlib.closing(
+                Group(link, signals, order.attempt, order.rank, order.world_size)
+            ) as group:
                 if isinstance(order, Train):
                     Loop(trainer, Attempt(link, group, list(order.faults)), order, signals).run()
                 else:
                     attempt = Attempt(link, group)
                     _require_split(order.task, ingredients)
                     load_checkpoint(trainer.replica, attempt, trainer.store, order.checkpoint)
-                    link.send(Finished(result=run_errand(order.task, trainer.replica, trainer.loader, attempt)))
+                    link.send(
+                        Finished(result=run_errand(order.task, trainer.replica, trainer.loader, attempt))
+                    )
                 # Gloo takes a closed socket for an error, even in a slower peer that has all it needs.
                 link.wait(lambda: False)
         except Superseded:
@@ -107,7 +113,9 @@ def _describe(ingredients: Ingredients, steps_per_epoch: int) -> Built:
     )
     caveats = []
     if ingredients.job.compile and shapes_vary(ingredients):
-        caveats.append("with batches of varying shape, compile tunes its kernels to the first that a rank sees")
+        caveats.append(
+            "with batches of varying shape, compile tunes its kernels to the first that a rank sees"
+        )
     return Built(inventory=inventory, platform=describe_platform(ingredients.device), caveats=tuple(caveats))
 
 

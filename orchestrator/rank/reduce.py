@@ -139,7 +139,9 @@ class GradientSum:
             return self._spare.pop()
         device = self.parameters[0].device if self.parameters else None
         whole = torch.zeros(self._slice * self._group.size, dtype=self._dtype, device=device)
-        return _Flat(whole, [_view(whole[at:], p) for at, p in zip(self._offsets, self.parameters, strict=True)])
+        return _Flat(
+            whole, [_view(whole[at:], p) for at, p in zip(self._offsets, self.parameters, strict=True)]
+        )
 
 
 def _view(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

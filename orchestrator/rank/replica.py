@@ -99,20 +99,32 @@ class Replica:
             return {n: flat.key(t, f"{part}/{n}") for n, t in tensors.items() if isinstance(t, torch.Tensor)}
 
         of_weights = keys(weights, "model")
-        trains = {of_weights[name]: p.requires_grad for name, p in self.parameters.items() if name in of_weights}
+        trains = {
+            of_weights[name]: p.requires_grad for name, p in self.parameters.items() if name in of_weights
+        }
         records = self.schedule.records(self.progress.step) if self.schedule else ()
         return Snapshot(
-            State(progress=self.progress.model_copy(update={"schedule": records}), tree=tree, weights=of_weights),
+            State(
+                progress=self.progress.model_copy(update={"schedule": records}), tree=tree, weights=of_weights
+            ),
             flat.tensors,
             trainable=frozenset(key for key in trains if trains[key]),
-            frozen=frozenset([*(key for key in trains if not trains[key]), *keys(unlisted, "buffers").values()]),
+            frozen=frozenset(
+                [*(key for key in trains if not trains[key]), *keys(unlisted, "buffers").values()]
+            ),
         )
 
     def restore(self, snapshot: Snapshot) -> None:
         """Takes the snapshot's tensors over. They must be this rank's own, and used for nothing else."""
         progress, tree = snapshot.state.progress, snapshot.state.tree
-        if self.schedule and not self._schedule_changed and self.schedule.position(progress.schedule) != progress.step:
-            raise InputError(f"The schedule saved at step {progress.step} is at another position.", setting="schedule")
+        if (
+            self.schedule
+            and not self._schedule_changed
+            and self.schedule.position(progress.schedule) != progress.step
+        ):
+            raise InputError(
+                f"The schedule saved at step {progress.step} is at another position.", setting="schedule"
+            )
         tensors = {key: tensor.to(self.device) if key.startswith("extra_state/") else tensor
                    for key, tensor in snapshot.tensors.items()}  # fmt: skip
         parts = {part: unflatten(value, tensors) for part, value in tree.items()}
@@ -144,7 +156,9 @@ class Replica:
                 setting="recipe",
             ) from None
         for name, buffer in self.model.named_buffers():
-            if name in unlisted and unlisted[name].shape == buffer.shape:  # Otherwise it is a cache, and regrows.
+            if (
+                name in unlisted and unlisted[name].shape == buffer.shape
+            ):  # Otherwise it is a cache, and regrows.
                 buffer.copy_(unlisted[name])
 
     def _extra_state(self) -> Mapping[str, Any]:

@@ -39,7 +39,9 @@ class Saver:
 
     def begin(self, save: SaveId, frozen_hashes: Mapping[str, str], attempt: Attempt) -> None:
         """`frozen_hashes` describe what the last checkpoint holds, which need not be written again."""
-        self._link.wait(lambda: not self._writing)  # An earlier attempt's write may still be reading the buffers.
+        self._link.wait(
+            lambda: not self._writing
+        )  # An earlier attempt's write may still be reading the buffers.
         self.last_begun = save.step
         snapshot, rank = self._replica.snapshot(), attempt.group.rank
         writers = self._replica.layout.writers(snapshot.tensors, attempt.group.size)
@@ -92,7 +94,9 @@ class Saver:
             frozen=tuple(key for key in staged.own if key in snapshot.frozen),
             files=files,
             replica=replica,
-            non_finite=tuple(key for key in staged.own if key in snapshot.trainable and not _finite(copies[key])),
+            non_finite=tuple(
+                key for key in staged.own if key in snapshot.trainable and not _finite(copies[key])
+            ),
         )
 
 

@@ -27,7 +27,9 @@ def read_loss(result: object, samples: int, method: str) -> tuple[torch.Tensor, 
     values = {"loss": _number(loss.mean, f"The loss from {method}()")}
     for name, value in loss.metrics.items():
         if name in _OUR_NAMES:
-            raise InputError(f"{method}() gave a metric called {name}, which is taken. Rename it.", setting="recipe")
+            raise InputError(
+                f"{method}() gave a metric called {name}, which is taken. Rename it.", setting="recipe"
+            )
         values[str(name)] = _number(value, f"The metric {name} from {method}()")
     return loss.mean, Score(weight, values)
 
@@ -62,7 +64,9 @@ class Means:
                 self._spoiled.add(name)
 
     def to_json(self) -> dict[str, Any]:
-        return {n: (str(self._sums[n]), str(weight), n in self._spoiled) for n, weight in self._weights.items()}
+        return {
+            n: (str(self._sums[n]), str(weight), n in self._spoiled) for n, weight in self._weights.items()
+        }
 
     def merge(self, other: Mapping[str, Any]) -> None:
         for name, (total, weight, spoiled) in other.items():

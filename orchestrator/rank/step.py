@@ -67,7 +67,9 @@ class Stepper:
         for portion in self._portions(draw, done):
             if scores:
                 self._buffers.rewind()
-            scores.append(self._pass(portion, self._loader.load(portion, partial(self._forecast, draw, portion))))
+            scores.append(
+                self._pass(portion, self._loader.load(portion, partial(self._forecast, draw, portion)))
+            )
             if self._replica.batcher.wants_norms:
                 squares.append((float(self._gradient_norm()) / self._scale) ** 2)
             used.update(self._sum.add(portion.number, scores[-1].weight))
@@ -119,7 +121,9 @@ class Stepper:
         weights = [score.weight for score in outcome.scores]
         position = draw.after
         if replica.batcher.wants_norms:
-            position = replica.batcher.observe(draw, GradientNorms(weights, outcome.squares, float(norm) ** 2))
+            position = replica.batcher.observe(
+                draw, GradientNorms(weights, outcome.squares, float(norm) ** 2)
+            )
 
         self._buffers.apply(outcome.buffers)
         seed_streams(job.seed, "update", step)
@@ -130,14 +134,25 @@ class Stepper:
                     clip_grads_with_norm_(self._sum.parameters, job.optimizer.clip_norm, norm)
                 replica.optimizers.step()
             self._attempt.reach("update", step)
-            loss_scale = _rescaled(before.loss_scale, overflowed) if job.precision == "fp16" else before.loss_scale
+            loss_scale = (
+                _rescaled(before.loss_scale, overflowed) if job.precision == "fp16" else before.loss_scale
+            )
             replica.advance(step=step, position=position, loss_scale=loss_scale)
             replica.recipe.after_step(replica.model)
         replica.model.zero_grad()
 
         means = Means(outcome.scores).result()
-        row: Row = {"step": step, "loss": means["loss"], "lr": lr, "grad_norm": None if overflowed else float(norm)}
-        row |= {"epoch": draw.epoch, "samples": sum(map(len, draw.micro_batches)), "weight": math.fsum(weights)}
+        row: Row = {
+            "step": step,
+            "loss": means["loss"],
+            "lr": lr,
+            "grad_norm": None if overflowed else float(norm),
+        }
+        row |= {
+            "epoch": draw.epoch,
+            "samples": sum(map(len, draw.micro_batches)),
+            "weight": math.fsum(weights),
+        }
         row |= {"loss_scale": scale} if job.precision == "fp16" else {}
         row |= {"noise_scale": position.noise_scale} if replica.batcher.wants_norms else {}
         return row | means

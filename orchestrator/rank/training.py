@@ -70,7 +70,9 @@ class Loop:
         source = heal(self._replica, attempt, trainer.store, order.checkpoint)
         rows = [measured.model_dump() for measured in trainer.unrecorded]
         reports = attempt.group.gather((rows, trainer.saver.last_begun))
-        known = {measured.place: measured for rows, _ in reports for measured in map(Measured.model_validate, rows)}
+        known = {
+            measured.place: measured for rows, _ in reports for measured in map(Measured.model_validate, rows)
+        }
         trainer.unrecorded = deque(known[place] for place in sorted(known))
         if attempt.group.rank == 0:
             attempt.link.send(Started(attempt=order.attempt, step=self._replica.progress.step, source=source))
@@ -86,7 +88,10 @@ class Loop:
         if job.epochs is None:
             return "all steps are done" if progress.step >= (job.steps or 0) else None
         # After a change of settings, what is left of an epoch may no longer make a step.
-        done = progress.position.epoch >= job.epochs or self._replica.batcher.draw(progress.position).epoch >= job.epochs
+        done = (
+            progress.position.epoch >= job.epochs
+            or self._replica.batcher.draw(progress.position).epoch >= job.epochs
+        )
         return "all epochs are done" if done else None
 
     def _is_due(self, every: Interval | None) -> bool:
@@ -112,7 +117,9 @@ class Loop:
     def _save_if_due(self, *, asked: bool, again: bool) -> None:
         """`again` says that the state has changed since any save at this step."""
         policy, progress = self._job.checkpoint, self._replica.progress
-        is_best = policy.best is not None and progress.best is not None and progress.best.step == progress.step
+        is_best = (
+            policy.best is not None and progress.best is not None and progress.best.step == progress.step
+        )
         only_now = is_best or progress.step in policy.keep_steps
         if (progress.step > self._saved_step or again) and (asked or only_now or self._is_due(policy.every)):
             self._await_commit()

@@ -58,7 +58,11 @@ class UserCode(MetaPathFinder, SourceLoader):
         module = self._run_file(self._recipe_path) if self._recipe_path else _import_module(where)
         recipes = {key: value for key, value in vars(module).items() if _is_recipe(value)}
         if name not in recipes:
-            problem = f"{name} in {where} is no subclass of Recipe" if hasattr(module, name) else f"{where} has no {name}"
+            problem = (
+                f"{name} in {where} is no subclass of Recipe"
+                if hasattr(module, name)
+                else f"{where} has no {name}"
+            )
             remedy = f"It has {', '.join(recipes)}" if recipes else "Subclass orchestrator.Recipe there"
             raise InputError(f"recipe is {self._job.recipe}, but {problem}. {remedy}.", setting="recipe")
         if missing := sorted(recipes[name].__abstractmethods__):
@@ -135,7 +139,8 @@ def _check_params(recipe: type[Recipe], job: Job) -> None:
                 takes = ", ".join(signature.parameters) or "none"
                 remedy = f"Did you mean params.{near[0]}?" if near else f"It takes {takes}."
                 raise InputError(
-                    f"params.{name} is not an argument of {recipe.__name__}. {remedy}", setting=f"params.{name}"
+                    f"params.{name} is not an argument of {recipe.__name__}. {remedy}",
+                    setting=f"params.{name}",
                 )
     try:
         signature.bind(**job.params)

@@ -75,7 +75,11 @@ class ProgressView:
         if self._bar and (not has_stepped or now > self._shown_at + _BAR_EVERY_S):
             self._shown_at, label = now, f"{printable(status.name)} {status.state}"
             self._bar.update(
-                self._task, description=label, total=status.steps, completed=status.step, numbers=describe_step(status)
+                self._task,
+                description=label,
+                total=status.steps,
+                completed=status.step,
+                numbers=describe_step(status),
             )
         elif not self._bar and has_stepped and now > self._shown_at + _LINE_EVERY_S:
             self._shown_at = now
