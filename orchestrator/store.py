@@ -14,7 +14,7 @@ Chunks = Iterable[bytes | memoryview]
 
 
 class Store(Protocol):
-    """Keys are relative paths with `/`. A missing key is a `FileNotFoundError`, other trouble an `OSError`."""
+    """Keys are relative paths with `/`. A missing key is a `FileNotFoundError`, other trouble `OSError`."""
 
     @property
     def url(self) -> str:

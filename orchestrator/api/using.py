@@ -76,7 +76,7 @@ def predict(
     address: str | None = None,
     in_process: bool = False,
 ) -> Generator[Any, None, None]:
-    """Yields the recipe's output for each sample, in the dataset's order. The ranks keep to the reader's pace."""
+    """Yields the recipe's output for each sample, in dataset order. The ranks keep the reader's pace."""
     folder = find_run(run, storage)[0]
     if "predict" not in last_launch(folder).hooks:
         raise InputError(

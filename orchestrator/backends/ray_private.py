@@ -9,11 +9,11 @@ from ray._private import ray_constants, state
 from ray._private.accelerators import tpu
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 
 def start_node(**settings: Any) -> str:
-    """Starts a head, or with `gcs_address` a further node, that dies with this thread. Returns the head's address.
+    """Starts a head, or with `gcs_address` a further node, and returns the head's address.
 
     `ray.init` and `ray start` always launch Ray's API server, even with the dashboard off, and that asks
     cloud metadata addresses which cloud it is on. So does the search for TPUs. Both are left out here.

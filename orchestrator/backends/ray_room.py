@@ -48,7 +48,8 @@ class RoomWatch:
         if self._probe is None or self._probe.bundle_count != ranks:
             self._drop_probe()
             self._probe = ray.util.placement_group([self._bundle] * ranks)
-        if fits := ray.util.placement_group_table(self._probe).get("state") == "CREATED":
+        fits: bool = ray.util.placement_group_table(self._probe).get("state") == "CREATED"
+        if fits:
             self._drop_probe()  # It could neither grow nor shrink, so the ranks are placed one by one.
         return fits
 

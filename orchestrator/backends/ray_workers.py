@@ -65,7 +65,7 @@ class _RayWorkers(ABC):
         if process and process.is_local:
             process.kill()
         elif process and node:
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
             ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_kill).remote(process)
         self.release(worker)
 

@@ -1,4 +1,4 @@
-"""Takes nested state apart into JSON and named tensors, and puts it back. No pickle, so no arbitrary objects."""
+"""Takes nested state apart into JSON and named tensors, and puts it back. Nothing is pickled."""
 
 import base64
 from collections import deque

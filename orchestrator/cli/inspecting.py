@@ -26,9 +26,10 @@ def status(reply: Reply, **arguments: Any) -> None:
 @options.storage
 def list_(reply: Reply, storage: str) -> None:
     """List the runs under --storage."""
+    from orchestrator.api.inspecting import list_runs
     from orchestrator.reporting.status_view import describe_runs
 
-    runs = orchestrator.list(storage=storage)
+    runs = list_runs(storage=storage)
     reply.give({"runs": runs}, describe_runs(runs) if runs else [f"There are no runs under {storage}."])
 
 

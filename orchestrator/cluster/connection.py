@@ -46,8 +46,8 @@ def open_backend(job: Job, address: str | None, *, in_process: bool) -> Iterator
                 _connection.is_embedded and room.ranks < job.ranks.min
             ):  # A cluster may yet grow, but not this one.
                 raise InputError(
-                    f"This machine has room for {room.ranks} of the job's {job.ranks.min} ranks. {room.description} "
-                    "Lower ranks or resources, or give a cluster's --address.",
+                    f"This machine has room for {room.ranks} of the job's {job.ranks.min} ranks. "
+                    f"{room.description} Lower ranks or resources, or give a cluster's --address.",
                     setting="resources",
                 )
             yield backend

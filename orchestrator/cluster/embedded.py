@@ -1,4 +1,4 @@
-"""A private one-node Ray. It listens on loopback, wants a token, asks the network nothing, and dies with us."""
+"""A private one-node Ray. It is on loopback, wants a token, asks the network nothing, and dies with us."""
 
 import contextlib
 import json

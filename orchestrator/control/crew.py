@@ -87,7 +87,7 @@ class Crew:
         return is_deadlocked([vitals for worker in self.members if (vitals := worker.vitals)], self._policy)
 
     def hire(self, wanted: int) -> None:
-        """Up to `wanted` in all. Those that do not fit wait in Ray's queue, holding nothing, until they do."""
+        """Up to `wanted` in all. Those that do not fit wait in Ray's queue, holding nothing."""
         staying = [worker for worker in self.workers if not worker.leaving]
         taken = {worker.seat for worker in staying}
         free = (seat for seat in count() if seat not in taken)
@@ -206,7 +206,7 @@ class Crew:
                     worker.line.pulse.decode(errors="replace").rpartition("Timeout (")[2].splitlines()[1:]
                 ):
                     self._output(worker.rank, text)
-            return f"it stalled for over {policy.stall_timeout_s:g} s (recovery.stall_timeout); its stack is in the logs"
+            return f"it stalled beyond recovery.stall_timeout ({policy.stall_timeout_s:g} s); see the logs"
         match vitals and diagnose(vitals, self.now, policy):
             case "silent":
                 return (

@@ -26,7 +26,7 @@ class Intake:
         what = "another model"
         if now.tensors == first.tensors:
             what = f"other data ({now.train_length} training samples; the others have {first.train_length})"
-        return f"A new rank built {what}. The recipe's files must be the same on every node, and stay so during a run."
+        return f"A new rank built {what}. The recipe's files must be the same on every node, and stay so."
 
     def admit(self, built: Built, seat: int) -> Prepare:
         mandate, previous = self._mandate, self._mandate.previous
@@ -68,8 +68,8 @@ class Intake:
         needed, free = plan.replica.memory.weights + plan.replica.memory.optimizer, store.free_bytes()
         if free is not None and free < needed:
             raise InputError(
-                f"A checkpoint takes about {needed / 2**20:,.1f} MiB, and {store.url} has {free / 2**20:,.1f} free. "
-                "Make room, or set storage to another folder.",
+                f"A checkpoint takes about {needed / 2**20:,.1f} MiB, and {store.url} has "
+                f"{free / 2**20:,.1f} free. Make room, or set storage to another folder.",
                 setting="storage",
             )
         self._journal.update(steps=plan.steps, most_ranks=plan.most_ranks)

@@ -76,7 +76,7 @@ class Staffing:
         self.replenish()
 
     def line_up(self) -> list[Worker]:
-        """Survivors go on at once. A new gang waits for the fewest ranks, and for those that are nearly there."""
+        """Survivors go on at once. A new gang waits for the fewest ranks, and for any that are starting."""
         ready = [worker for worker in self._staying if worker.ready]
         if self.is_mustering:
             self.is_mustering = len(ready) < self._wanted

@@ -122,7 +122,7 @@ def _release(parked: list[Any]) -> None:
     parked.clear()
 
 
-class _Board(dist.Store):
+class _Board(dist.Store):  # type: ignore[name-defined, misc]
     """Where ranks leave their addresses for each other. The controller relays them, so no port is opened."""
 
     def __init__(self, link: Link, signals: Signals, attempt: int) -> None:

@@ -37,7 +37,7 @@ class Superseded(BaseException):
 
 @dataclass
 class Signals:
-    """What the controller has said since one order. Each order has its own, so none can act on the wrong one."""
+    """What the controller has said since one order. Each order has its own, so none acts on another."""
 
     save: bool = False
     pause: bool = False

@@ -143,7 +143,7 @@ def _one_thread() -> Iterator[None]:
 
 
 def _die_with_parent(_: int) -> None:
-    """A forked process holds copies of its rank's sockets, which would hide the rank's death from its peers."""
+    """A forked process holds copies of its rank's sockets, which would hide the rank's death."""
     parent = os.getppid()
 
     def watch() -> None:

@@ -63,7 +63,7 @@ class Optimizers:
             optimizer.step()
 
     def state(self) -> list[dict[str, Any]]:
-        """Of a group's settings, only what changed in training. The rest follow the job, which a resume may amend."""
+        """Of a group's settings, only what changed in training. The rest follow the job, as amended."""
         states = []
         for optimizer, firsts in zip(self._all, self._first_settings, strict=True):
             names = [self._name(parameter) for parameter in _parameters_of(optimizer)]
@@ -113,8 +113,8 @@ class Optimizers:
     def _name(self, parameter: nn.Parameter) -> str:
         if parameter not in self._names:
             raise InputError(
-                f"An optimizer has a parameter of shape {list(parameter.shape)} that is not the model's, so it "
-                "would be neither shared between ranks nor saved. Make it part of what model() returns.",
+                f"An optimizer has a parameter of shape {list(parameter.shape)} that is not the model's, "
+                "so it would be neither shared nor saved. Make it part of what model() returns.",
                 setting="recipe",
             )
         return self._names[parameter]
@@ -131,7 +131,7 @@ def _make(ingredients: Ingredients) -> list[Optimizer]:
             arguments.pop("lr", None)
         # Frozen parameters too: they cost nothing until the recipe unfreezes them.
         return [_KINDS[job.optimizer.kind](model.parameters(), **arguments)]
-    optimizers = list(made) if isinstance(made, list | tuple) else [made]
+    optimizers: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         kinds = ", ".join(type(each).__name__ for each in optimizers) or "an empty list"
         raise InputError(

@@ -65,7 +65,7 @@ class _Flat(NamedTuple):
 
 
 class GradientSum:
-    """Serves one group and one set of trainable parameters. A group that was left may still write to its buffers."""
+    """Serves one set of parameters and one group, which may still write to its buffers after it is left."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
         self.parameters = parameters

@@ -152,7 +152,8 @@ class Replica:
             self.model.load_state_dict(own)
         except RuntimeError as error:
             raise InputError(
-                f"The checkpoint does not fit the recipe's model. {error}\nPut the model back, or start a new run.",
+                f"The checkpoint does not fit the recipe's model. {error}\n"
+                "Put the model back, or start a new run.",
                 setting="recipe",
             ) from None
         for name, buffer in self.model.named_buffers():

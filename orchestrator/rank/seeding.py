@@ -8,7 +8,7 @@ import xxhash
 
 
 def seed_streams(seed: int, *place: int | str) -> None:
-    """With no `place` the seed is used as it is, so a plain `torch.manual_seed(seed)` builds the same model."""
+    """With no `place` the seed is used as it is, so `torch.manual_seed(seed)` builds the same model."""
     if place:
         seed = xxhash.xxh3_64_intdigest(repr((seed, *place)).encode())
     random.seed(seed)

@@ -63,7 +63,8 @@ class Stepper:
 
     def _sum_gradients(self, draw: Draw, word: Callable[[], Any]) -> _Outcome:
         group, done = self._attempt.group, self._replica.progress.step
-        scores, squares, used, buffers = [], [], set(), {}
+        scores: list[Score] = []
+        squares, used, buffers = [], set(), {}
         for portion in self._portions(draw, done):
             if scores:
                 self._buffers.rewind()
@@ -101,8 +102,8 @@ class Stepper:
         if score.weight:  # A fully masked mean is NaN, and NaN times zero is NaN.
             if not getattr(mean, "requires_grad", False):
                 raise InputError(
-                    f"At step {portion.step + 1} the loss depends on no trainable parameter. Return it without "
-                    "detach() or item(), or as Loss(mean, weight=0) to drop the micro-batch.",
+                    f"At step {portion.step + 1} the loss depends on no trainable parameter. Return it "
+                    "without detach() or item(), or as Loss(mean, weight=0) to drop the micro-batch.",
                     setting="recipe",
                 )
             (mean if self._scale == 1 else mean.float() * self._scale).backward()

@@ -33,7 +33,7 @@ class Trainer:
 
 
 class Loop:
-    """One attempt. What is due at a step boundary follows from the state, so the next attempt can pick it up."""
+    """One attempt. What is due at a step boundary follows from the state, so the next can pick it up."""
 
     def __init__(self, trainer: Trainer, attempt: Attempt, order: Train, signals: Signals) -> None:
         self._trainer = trainer
@@ -79,7 +79,7 @@ class Loop:
             for measured in trainer.unrecorded:
                 attempt.link.send(measured)
         attempt.link.progress(warm=False)  # The first step may include compilation.
-        return max(begun for _, begun in reports) > self._saved_step
+        return any(begun > self._saved_step for _, begun in reports)
 
     def _ending(self) -> str | None:
         job, progress = self._job, self._replica.progress

@@ -25,7 +25,7 @@ def transfer(
     """All ranks take part. `tensors` matters on the source alone, which gets them back."""
     if group.size == 1:
         return tensors
-    received = {}
+    received: dict[str, torch.Tensor] = {}
     for parcel in _parcels({key: TensorInfo(**info) for key, info in contents.items()}):
         memory = torch.empty(sum(info.nbytes for info in parcel.values()), dtype=torch.uint8)
         places = dict(zip(parcel, memory.split([info.nbytes for info in parcel.values()]), strict=True))

@@ -23,7 +23,7 @@ from orchestrator.runs.code import Code, recipe_file
 from orchestrator.spec import Job
 
 
-class UserCode(MetaPathFinder, SourceLoader):
+class UserCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # Its stubs disagree with each other.
     def __init__(self, job: Job, folder: Path, code: Code) -> None:
         self._job = job
         self._folder = folder
@@ -56,7 +56,9 @@ class UserCode(MetaPathFinder, SourceLoader):
         """Checked against the job's `params` too."""
         where, _, name = self._job.recipe.rpartition(":")
         module = self._run_file(self._recipe_path) if self._recipe_path else _import_module(where)
-        recipes = {key: value for key, value in vars(module).items() if _is_recipe(value)}
+        recipes: dict[str, type[Recipe]] = {
+            key: value for key, value in vars(module).items() if _is_recipe(value)
+        }
         if name not in recipes:
             problem = (
                 f"{name} in {where} is no subclass of Recipe"

@@ -19,6 +19,6 @@ def describe_drill(result: DrillResult) -> Iterator[str]:
         yield f"The weights match, but {difference.metric} differs at step {difference.step}."
     if difference.after:
         yield f"The last fault before that: {difference.after}."
-        yield "The recipe keeps state outside the model. Return it from extra_state(), or derive it from context.step."
+        yield "The recipe keeps undeclared state. Name it in extra_state(), or derive it from context.step."
     else:
-        yield "No fault had fired yet, so the recipe does not repeat itself. Look for a clock or an unseeded generator."
+        yield "No fault had fired yet, so the recipe never repeats. Look for a clock or an unseeded generator."

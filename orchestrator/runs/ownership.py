@@ -5,6 +5,7 @@ So a controller that was paused, and wakes after another took over, can harm not
 """
 
 import contextlib
+import shlex
 import threading
 import time
 from typing import Self
@@ -26,12 +27,12 @@ def refuse_if_live(status: Status | None) -> None:
     if status and status.is_live:
         raise InputError(
             f"{status.name} is already {status.state}, at step {status.step}. "
-            f"Watch it with `orchestrator status {status.path}`, or end it with `orchestrator stop {status.path}`."
+            f"To end it: orchestrator stop {shlex.quote(status.path)}"
         )
 
 
 class Ownership:
-    """Holds the run for the length of a `with` block, and keeps publishing `status`, which renews the claim."""
+    """Holds the run during a `with` block, and keeps publishing `status`, which renews the claim."""
 
     def __init__(self, run: RunFolder, status: Status, lease_s: float) -> None:
         self.run = run

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from orchestrator.planning import Pins
 from orchestrator.process import ProcessId
@@ -41,7 +41,7 @@ class Status(Value):
     steps: int | None = None
     loss: float | None = None
     lr: float | None = None
-    evaluation: Row = {}
+    evaluation: Row = Field(default_factory=dict)
     checkpoint: int | None = None  # The newest one's step.
     attempt: int = 0
     restarts: int = 0
@@ -95,7 +95,7 @@ class Event(Value):
     kind: str
     text: str
     level: Literal["detail", "notice", "warning"] = "notice"
-    facts: dict[str, JsonValue] = {}
+    facts: dict[str, JsonValue] = Field(default_factory=dict)
 
 
 class LogLine(Value):

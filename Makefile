@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint soak
+
+demo: .venv/.digits
+	@exec $(BIN)/orchestrator run jobs/digits/job.yaml --storage runs $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: .venv/.dev
+	$(BIN)/pytest -m soak -s $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Installs the package with one of its extras.
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,36 @@
+import contextlib
+
+import pytest
+
+from orchestrator.cluster.connection import connected
+
+pytest.register_assert_rewrite("tests.lab")
+
+from tests.lab import Lab  # noqa: E402
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with contextlib.closing(Lab(tmp_path)) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def ray_address():
+    """One embedded Ray for all tests. Verbs in this process use it, and commands can be given its address."""
+    with connected(None):
+        import ray
+
+        yield ray.get_runtime_context().gcs_address
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """The usual job, run with nothing happening to it."""
+    return Lab(tmp_path_factory.mktemp("unbroken")).alone()
+
+
+@pytest.fixture(scope="session")
+def long_unbroken(tmp_path_factory):
+    """The same with 400 steps, for tests that act on a live run."""
+    return Lab(tmp_path_factory.mktemp("unbroken")).alone(steps=400, checkpoint={"every": 100})

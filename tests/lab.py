@@ -1,0 +1,180 @@
+"""Drives the product through its public verbs, in a folder of the test's own."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+import orchestrator
+from orchestrator.api import training
+from orchestrator.control.mandate import Rehearsal
+from orchestrator.control.session import conduct
+from orchestrator.runs.folder import RunFolder
+from orchestrator.store import open_store
+
+ROOT = Path(__file__).parent.parent
+
+# An epoch is five steps. Four have six micro-batches, and the last has one.
+JOB = {
+    "recipe": "toys.py:Noisy",
+    "steps": 12,
+    "batching": {"kind": "micro-batch", "size": 24, "micro_size": 4},
+    "optimizer": {"kind": "adamw", "clip_norm": 1.0},
+    "schedule": {"kind": "cosine", "initial_lr": 0.02, "warmup_steps": 3},
+    "checkpoint": {"every": 4},
+    "evaluate": {"every": 6},
+}
+
+
+@contextlib.contextmanager
+def injecting(faults):
+    """Hands the faults to the verbs that are called inside, and fails unless every one of them fired."""
+    rehearsal = Rehearsal(list(faults))
+
+    def conduct_with_faults(run, mandate, *rest):
+        return conduct(run, dataclasses.replace(mandate, rehearsal=rehearsal), *rest)
+
+    with mock.patch.object(training, "conduct", conduct_with_faults):
+        try:
+            yield
+        except orchestrator.RunError as error:
+            assert not rehearsal.faults, f"never fired: {rehearsal.faults}, because of {error}"
+            raise
+    assert not rehearsal.faults, f"never fired: {rehearsal.faults}"
+
+
+def wait_until(condition, timeout_s=180):
+    """The limit only turns a hang into a failure."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def assert_same_bits(run, reference):
+    """In the weights, and in every metric of every step."""
+    assert run.metrics == reference.metrics
+    weights, expected = run.weights(), reference.weights()
+    assert weights.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert torch.equal(weights[name], tensor), name
+
+
+class Run:
+    def __init__(self, job, path):
+        self.job, self.path = job, path
+        self.folder = RunFolder(open_store(path))
+
+    @property
+    def status(self):
+        return self.folder.status()
+
+    @property
+    def metrics(self):
+        return orchestrator.metrics(self.path)
+
+    @property
+    def saved_steps(self):
+        return [checkpoint.step for checkpoint in orchestrator.checkpoints(self.path)]
+
+    @property
+    def logs(self):
+        return "\n".join(line.text for line in orchestrator.logs(self.path))
+
+    def events(self, kind):
+        return [event for event in self.folder.events() if event.kind == kind]
+
+    def weights(self, from_step=None):
+        with tempfile.TemporaryDirectory() as directory:
+            orchestrator.export(self.path, directory, from_step=from_step)
+            return {name: t.clone() for name, t in load_file(f"{directory}/model.safetensors").items()}
+
+    def run(self, *faults, **arguments):
+        with injecting(faults):
+            orchestrator.run(self.job, **arguments)
+        return self
+
+    def resume(self, *faults, **arguments):
+        with injecting(faults):
+            orchestrator.resume(self.path, **arguments)
+        return self
+
+    def wait_for(self, condition):
+        """Returns the first status that meets the condition."""
+        return wait_until(lambda: (status := self.status) and condition(status) and status)
+
+
+class Lab:
+    """A folder with every file of tests/recipes in it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._processes = []
+        shutil.copytree(ROOT / "tests/recipes", folder, dirs_exist_ok=True)
+
+    def job(self, name="run", **settings):
+        """Writes a job file: `JOB`, with whole settings replaced. None removes one."""
+        job = {key: value for key, value in ({"name": name} | JOB | settings).items() if value is not None}
+        file = self.folder / f"{name}.json"
+        file.write_text(json.dumps(job, indent=1))
+        return Run(file, self.folder / "runs" / name)
+
+    def alone(self, name="alone", **settings):
+        """An unbroken run in this process."""
+        return self.job(name, **settings).run(in_process=True)
+
+    @contextlib.contextmanager
+    def holding(self):
+        """Slows the toy recipes down. Give the job 400 steps or so."""
+        (self.folder / "hold").touch()
+        yield
+        (self.folder / "hold").unlink()
+
+    def start(self, *words, faults=(), **options):
+        """The command line, as a process of its own. Its output goes to the file `process.output`."""
+        program = ["-m", "orchestrator"]
+        if faults:
+            program = [ROOT / "tests/with_faults.py", json.dumps([fault.model_dump() for fault in faults])]
+        output = self.folder / f"output-{len(self._processes)}"
+        with output.open("w") as file:
+            options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file, "text": True} | options
+            process = subprocess.Popen(
+                [sys.executable, *program, *map(str, words)],
+                cwd=self.folder,
+                start_new_session=True,
+                **options,
+            )
+        process.output = output
+        self._processes.append(process)
+        return process
+
+    def cli(self, *words, input="", **options):
+        """Runs a command to its end."""
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = self.start(*words, **pipes, **options)
+        stdout, stderr = process.communicate(input)
+        return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.wait()
+            print(process.output.read_text())  # pytest shows it if the test failed.
