@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from ray._private import ray_constants, state
+from ray._private import ray_constants, state, worker
 from ray._private.accelerators import tpu
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -30,6 +30,13 @@ def start_node(**settings: Any) -> str:
 def loopback_only() -> Iterator[None]:
     """Ray reads the variable for this when it is imported, which may have happened already."""
     with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+@contextlib.contextmanager
+def quiet_driver() -> Iterator[None]:
+    """Ray prints a paragraph on standard output for each worker that dies, whatever its log settings."""
+    with mock.patch.object(worker, "print_to_stdstream"):
         yield
 
 

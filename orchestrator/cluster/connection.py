@@ -104,14 +104,15 @@ def _joined(address: str) -> Iterator[None]:
 def _driver(address: str) -> Iterator[None]:
     import ray
 
-    try:
+    from orchestrator.backends.ray_private import quiet_driver
+
+    with quiet_driver(), contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             raise InputError(f"The Ray at {address} cannot be joined: {error}") from None
         yield
-    finally:
-        ray.shutdown()
 
 
 def _restore(variables: dict[str, str | None]) -> None:

@@ -116,8 +116,8 @@ class Controller:
             trace_weights=rehearsal.weights is not None,
             only_to_save=only_to_save,
         )
-        for worker in members:
-            self._crew.send(worker, order.model_copy(update={"rank": worker.rank}))
+        for rank, worker in enumerate(members):
+            self._crew.send(worker, order.model_copy(update={"rank": rank}))
         return Training(self._crew.attempt, pausing="after a save" if only_to_save else "no")
 
     def _pause(self, state: Training, *, save: bool) -> None:
@@ -158,6 +158,7 @@ class Controller:
                 is_first, state.started = not self.intake.has_launched, True
                 if is_first:
                     self.intake.launch(self.saves.newest)
+                crew.name_ranks()
                 for member in crew.members:
                     member.holds_state = True
                 self._journal.update(checkpoint=self.saves.step or None)

@@ -109,7 +109,10 @@ class Crew:
         """Begins the next attempt."""
         self.members, self.attempt = members, self.attempt + 1
         self.hub.acknowledge(0)
-        for rank, worker in enumerate(members):
+
+    def name_ranks(self) -> None:
+        """Once the attempt is under way. Until then, a worker goes by the rank that the user last saw."""
+        for rank, worker in enumerate(self.members):
             worker.rank = rank
 
     def send(self, worker: Worker, message: Message | bytes) -> None:

@@ -85,6 +85,7 @@ class ErrandRunner:
             if not worker.ready:  # It found no room, and the others need not wait.
                 crew.dismiss(worker)
         crew.form(crew.workers)
+        crew.name_ranks()
         for worker in crew.members:
             order = m.Errand(
                 task=task,

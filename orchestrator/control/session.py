@@ -20,7 +20,8 @@ OpenBackend = Callable[[], contextlib.AbstractContextManager[Backend]]
 
 def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher: Watcher | None) -> Status:
     """Returns once the run has stopped or succeeded. Any other end raises."""
-    before = run.status() if mandate.previous else None
+    found = run.status()
+    before = found if mandate.previous else None
     first = Status(name=run.name, path=run.store.url)
     if before:
         first = before.model_copy(update={"state": "pending", "reason": None, "ranks": ()})
@@ -29,6 +30,11 @@ def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher
         journal, controller = Journal(ownership, watcher), None
         try:
             journal.update()
+            if found and found.state == "lost":
+                text = (
+                    f"The run was lost at step {found.step}: {found.reason}. What it had not saved is redone."
+                )
+                journal.event("takeover", text, "warning", step=found.step)
             controller = Controller(mandate, ownership, journal)
             # In this order, because Ray puts in a SIGTERM handler of its own.
             with open_backend() as backend, catching_signals(defer_first=True) as interruption:

@@ -21,4 +21,4 @@ def describe_drill(result: DrillResult) -> Iterator[str]:
         yield f"The last fault before that: {difference.after}."
         yield "The recipe keeps undeclared state. Name it in extra_state(), or derive it from context.step."
     else:
-        yield "No fault had fired yet, so the recipe never repeats. Look for a clock or an unseeded generator."
+        yield "No fault had fired yet, so the recipe never repeats. Look for a clock or unseeded randomness."

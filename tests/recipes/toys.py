@@ -54,7 +54,7 @@ class Plain(Recipe):
         return {"index": batch["index"], "outputs": model(batch["inputs"])}
 
     def after_step(self, model):
-        """While the folder has a file called `hold`, the run crawls, and cannot end before a test has acted."""
+        """While the folder has a file called `hold`, the run crawls, so that a test can act on it."""
         if Path("hold").exists():
             time.sleep(0.1 if self.context.step < 200 else 1)
 

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+import orchestrator
+from orchestrator.control.drill import LEAST_STEPS, choose_faults
+
+QUICK = {"heartbeat_timeout": "3s"}
+
+
+@pytest.mark.parametrize("steps", [LEAST_STEPS, 21, 100])
+def test_every_seed_gives_faults_that_all_have_their_turn(steps):
+    plans = [choose_faults(seed, steps, ranks=3, resize_to=2) for seed in range(50)]
+
+    for faults in plans:
+        assert sorted(f.action for f in faults if f.action != "muster") == [
+            "freeze",
+            "kill",
+            "kill",
+            "resize",
+            "stop",
+        ]
+        assert len({fault.step for fault in faults}) == len(faults)
+        assert faults[0].step > 1
+        assert faults[-1].step < steps
+    assert plans[0] == choose_faults(0, steps, ranks=3, resize_to=2) != plans[1]
+
+
+def test_a_sound_recipe_passes_and_its_run_is_not_touched(lab, ray_address):
+    run = lab.job(recipe="habits.py:Forgetful", params={"declares": True}, ranks=2, recovery=QUICK)
+
+    done = lab.cli("drill", run.job, "--address", ray_address)
+
+    assert done.returncode == 0, done.stderr
+    assert "The weights match, bit for bit" in done.stdout
+    outages = [line.split()[2] for line in done.stdout.splitlines()[1:-1]]
+    assert sorted(outages) == ["freeze", "kill", "kill", "resize", "stop"]
+    assert not run.path.exists()
+
+
+def test_forgotten_state_is_found(lab, ray_address):
+    run = lab.job(recipe="habits.py:Forgetful", backend="threads", recovery=QUICK)
+
+    done = lab.cli("drill", run.job, "--address", ray_address, "--seed", 3, "--json")
+
+    assert done.returncode == 1, done.stderr
+    result, first = json.loads(done.stdout), choose_faults(3, 21, ranks=1, resize_to=2)[0]
+    assert result["match"] is False
+    assert result["difference"]["tensor"] == "4.bias"
+    assert result["difference"]["after"] is not None
+    assert result["difference"]["step"] >= min(first.step, 5)
+
+
+def test_too_short_a_drill_is_refused(lab):
+    with pytest.raises(orchestrator.InputError, match=f"Give {LEAST_STEPS} or more"):
+        orchestrator.drill(lab.job().job, steps=5)

@@ -1,0 +1,131 @@
+"""Preemption, and the controller's own death."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import ray
+
+import orchestrator
+from orchestrator.rank.faults import Fault
+from tests.lab import assert_same_bits, is_alive, wait_until
+
+LONG = {"ranks": 2, "steps": 400, "checkpoint": {"every": 100}}
+
+
+def is_training(status):
+    return status.state == "running" and status.step > 2
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_a_signal_saves_and_exits_and_leaves_no_process(lab, long_unbroken, number):
+    run = lab.job(**LONG)
+    with lab.holding():
+        process = lab.start("run", run.job)
+        run.wait_for(is_training)
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, number)  # As a terminal does.
+        assert process.wait() == 128 + number
+
+    assert len(family) > 4
+    assert not any(map(is_alive, family))
+    status = run.status
+    assert (status.state, status.restarts) == ("stopped", 0)
+    assert status.step == run.saved_steps[-1] == len(run.metrics)
+    assert "orchestrator resume runs/run" in process.output.read_text()
+    assert_same_bits(run.run(in_process=True), long_unbroken)
+
+
+def test_a_second_ctrl_c_leaves_at_once_and_safely(lab, unbroken):
+    run = lab.job(ranks=2)
+    hang = Fault(action="hang", rank=1, step=7, phase="forward")  # So the first signal's save never comes.
+    process = lab.start("run", run.job, faults=[hang])
+    wait_until(lambda: run.events("fault") and run.status.checkpoint)
+    family = psutil.Process(process.pid).children(recursive=True)
+
+    process.send_signal(signal.SIGINT)
+    wait_until(lambda: run.events("stop"))
+    process.send_signal(signal.SIGINT)
+
+    assert process.wait() == 130
+    assert not any(map(is_alive, family))
+    assert (run.status.state, run.status.step) == ("stopped", 4)
+    assert_same_bits(run.run(in_process=True), unbroken)
+
+
+def test_ctrl_c_while_ray_starts(lab):
+    run = lab.job(ranks=2)
+    process = lab.start("run", run.job)
+    family = wait_until(lambda: psutil.Process(process.pid).children(recursive=True))
+
+    process.send_signal(signal.SIGINT)
+
+    assert process.wait() == 130
+    assert not any(map(is_alive, family))
+    assert "Traceback" not in process.output.read_text()
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks", "victims"),
+    [("processes", 2, 0), ("processes", 2, (0, 1)), ("threads", 2, 1), ("processes", 1, 0)],
+)
+def test_sigterm_to_ranks_loses_nothing_and_costs_no_restart(
+    lab, long_unbroken, ray_address, backend, ranks, victims
+):
+    run = lab.job(**LONG | {"backend": backend, "ranks": ranks}, recovery={"max_restarts": 0})
+
+    run.run(Fault(action="terminate", rank=victims, step=7, phase="reduce"))
+
+    assert run.events("preemption")
+    assert (run.status.restarts, run.events("failure")) == (0, [])
+    assert 7 <= run.events("checkpoint")[0].facts["step"] == run.events("attempt")[1].facts["step"]
+    assert_same_bits(run, long_unbroken)
+
+
+@pytest.mark.parametrize("embedded", [True, False], ids=["embedded", "on a cluster"])
+def test_after_sigkill_nothing_is_left_and_the_same_command_continues(
+    lab, long_unbroken, ray_address, embedded
+):
+    run = lab.job(**LONG | {"checkpoint": {"every": 5}})
+    command = ["run", run.job, *([] if embedded else ["--address", ray_address])]
+    with lab.holding():
+        process = lab.start(*command)
+        ranks = run.wait_for(lambda status: status.checkpoint).ranks
+        family = psutil.Process(process.pid).children(recursive=True) + [psutil.Process(r.pid) for r in ranks]
+        process.kill()
+        process.wait()
+        assert run.status.state == "lost"
+        wait_until(lambda: not any(map(is_alive, family)), timeout_s=30)
+
+    assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}
+    assert lab.start(*command).wait() == 0
+    assert_same_bits(run, long_unbroken)
+
+
+def test_a_paused_controller_that_wakes_after_a_takeover_changes_nothing(lab, long_unbroken, ray_address):
+    run = lab.job(**LONG | {"checkpoint": {"every": 5}}, recovery={"heartbeat_timeout": "2s"})
+    with lab.holding():
+        process = lab.start("run", run.job, "--address", ray_address)
+        run.wait_for(lambda status: status.checkpoint)
+        with pytest.raises(orchestrator.InputError, match="already running"):
+            run.run(in_process=True)
+        process.send_signal(signal.SIGSTOP)
+        run.wait_for(lambda status: status.state == "lost")
+    run.run(in_process=True)
+    before = orchestrator.checkpoints(run.path), run.status, files_in(run.path / "owners/000002")
+
+    process.send_signal(signal.SIGCONT)
+
+    assert process.wait() == 1
+    assert "taken over" in process.output.read_text()
+    assert (
+        orchestrator.checkpoints(run.path, verify=True),
+        run.status,
+        files_in(run.path / "owners/000002"),
+    ) == before
+    assert_same_bits(run, long_unbroken)

@@ -1,0 +1,83 @@
+"""Ranks that are frozen, stuck or only slow."""
+
+import contextlib
+import signal
+import threading
+
+import psutil
+import pytest
+
+from orchestrator.rank.faults import Fault
+from tests.lab import assert_same_bits, is_alive, wait_until
+
+pytestmark = pytest.mark.usefixtures("ray_address")
+
+QUICK = {"heartbeat_timeout": "3s", "stall_timeout": "2s"}
+
+
+@pytest.mark.parametrize(("rank", "phase"), [(0, "reduce"), (1, "forward")])
+def test_a_frozen_rank_is_found_by_heartbeat(lab, unbroken, rank, phase):
+    run = lab.job(ranks=2, recovery=QUICK).run(Fault(action="freeze", rank=rank, step=7, phase=phase))
+
+    (failure,) = run.events("failure")
+    assert failure.facts["rank"] == rank
+    assert "no heartbeat" in failure.text
+    assert_same_bits(run, unbroken)
+    assert run.events("attempt")[1].facts["source"] == "memory"
+
+
+def test_a_frozen_rank_that_is_woken_later_changes_nothing(lab, long_unbroken, ray_address):
+    run = lab.job(ranks=2, steps=400, checkpoint={"every": 100}, recovery={"heartbeat_timeout": "3s"})
+    with lab.holding():
+        process = lab.start("run", run.job, "--address", ray_address)
+        frozen = psutil.Process(run.wait_for(lambda status: status.step and status.ranks).ranks[1].pid)
+        frozen.send_signal(signal.SIGSTOP)
+        run.wait_for(lambda status: status.restarts and status.state == "running")
+        with contextlib.suppress(psutil.NoSuchProcess):
+            frozen.send_signal(signal.SIGCONT)
+        assert not is_alive(frozen)
+
+    assert process.wait() == 0
+    assert_same_bits(run, long_unbroken)
+
+
+def test_a_short_freeze_costs_no_restart(lab, long_unbroken):
+    run = lab.job(ranks=2, steps=400, checkpoint={"every": 100})
+
+    def wake():
+        rank = psutil.Process(run.wait_for(lambda status: status.ranks).ranks[1].pid)
+        wait_until(lambda: rank.status() == psutil.STATUS_STOPPED)
+        rank.send_signal(signal.SIGCONT)
+
+    threading.Thread(target=wake).start()
+    run.run(Fault(action="freeze", rank=1, step=7, phase="reduce"))
+
+    assert run.status.restarts == 0
+    assert_same_bits(run, long_unbroken)
+
+
+@pytest.mark.parametrize("native", [False, True], ids=["in Python", "holding the GIL"])
+def test_a_stuck_rank_is_named_with_its_stack(lab, unbroken, native):
+    run = lab.job(recipe="habits.py:Stuck", params={"native": native}, ranks=2, recovery=QUICK).run()
+
+    (failure,) = run.events("failure")
+    assert failure.text.startswith("Rank 1")
+    assert "stall_timeout" in failure.text
+    assert "wait_for_ever" in run.logs
+    assert_same_bits(run, unbroken)
+
+
+def test_a_slow_first_step_a_long_evaluation_and_a_slow_save_are_no_stall(lab):
+    run = lab.job(recipe="habits.py:Slow", params={"held_out": 64}, ranks=2, recovery=QUICK).run()
+
+    assert (lab.folder / "slow start").exists()
+    assert (lab.folder / "slow save").exists()
+    assert run.metrics[5]["eval/samples"] == 64
+    assert (run.status.state, run.events("failure")) == ("succeeded", [])
+
+
+def test_a_crashed_ranks_last_words_are_in_the_logs(lab, unbroken):
+    run = lab.job(recipe="habits.py:Crashing", ranks=2).run()
+
+    assert "native last words" in run.logs
+    assert_same_bits(run, unbroken)
