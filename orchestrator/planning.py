@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.batching import most_ranks
+from orchestrator.batching.shares import most_buffers
 from orchestrator.errors import InputError
 from orchestrator.placement import (
     ModelTensor,
@@ -255,13 +256,12 @@ def _memory(job: Job, inventory: Inventory, pins: Pins) -> Memory:
 
 
 def _reduce_buffers(job: Job, pins: Pins) -> int:
-    """One flat buffer, and one more for each level of a rank's subtree, at the fewest ranks."""
     if job.exact is False:
         return 1
     batching = job.batching
     if isinstance(batching, AdaptiveBatching):
         batching = batching.model_copy(update={"size": batching.max_size})
-    return 1 + ((most_ranks(batching, pins.splits) - 1) // job.ranks.min).bit_length()
+    return most_buffers(most_ranks(batching, pins.splits), range(job.ranks.min, job.ranks.max + 1))
 
 
 def _optimizer_copies(job: Job, inventory: Inventory) -> int:

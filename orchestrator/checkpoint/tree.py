@@ -1,7 +1,7 @@
 """Takes nested state apart into JSON and named tensors, and puts it back. Nothing is pickled."""
 
 import base64
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from orchestrator.errors import InputError
 
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 
 
 class Flattener:
@@ -36,6 +37,10 @@ class Flattener:
                 return {"tensor": self.key(value, path)}
             case torch.dtype():
                 return {"dtype": str(value).removeprefix("torch.")}
+            case Counter():
+                return {"counter": self.flatten(dict(value), path)}
+            case defaultdict(default_factory=type() as factory) if factory in _FACTORIES.values():
+                return {"defaultdict": [factory.__name__, self.flatten(dict(value), path)]}
             case Mapping():
                 pairs = ((key, self.flatten(item, f"{path}/{key}")) for key, item in value.items())
                 return {"dict": [[self.flatten(key, path), item] for key, item in pairs]}
@@ -81,6 +86,10 @@ def unflatten(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
             return getattr(torch, content)
         case "dict":
             return {unflatten(key, tensors): unflatten(item, tensors) for key, item in content}
+        case "counter":
+            return Counter(unflatten(content, tensors))
+        case "defaultdict":
+            return defaultdict(_FACTORIES[content[0]], unflatten(content[1], tensors))
         case "deque":
             return deque(unflatten(content[0], tensors), content[1])
     return _COLLECTIONS[tag](unflatten(item, tensors) for item in content)

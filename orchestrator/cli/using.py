@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,15 @@ def predict(reply: Reply, output: str | None, **arguments: Any) -> None:
             count = _write_whole(Path(output), lines)
             reply.give({"samples": count, "path": output}, [f"Wrote {count:,} predictions to {output}."])
         else:
-            reply.write(_as_one_object(lines) if reply.is_json else lines)
+            reply.write(_as_one_object(_once_whole(lines)) if reply.is_json else lines)
+
+
+def _once_whole(lines: Iterable[str]) -> Iterator[str]:
+    """They wait on the disk, so that a failure prints its own object and not half of this one."""
+    with tempfile.TemporaryFile("w+") as file:
+        file.writelines(f"{line}\n" for line in lines)
+        file.seek(0)
+        yield from (line.rstrip("\n") for line in file)
 
 
 def _as_one_object(lines: Iterator[str]) -> Iterator[str]:

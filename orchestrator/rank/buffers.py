@@ -14,14 +14,16 @@ class Buffers:
         self._modules = list(model.named_modules())
         self._marked: dict[str, torch.Tensor] = {}
         self._places: dict[str, tuple[nn.Module, str]] = {}
+        self._homes: dict[str, torch.Tensor] = {}
 
     @torch.no_grad()
     def mark(self) -> None:
         """Remembers the present values."""
         self._places = dict(self._find())
         marked, self._marked = self._marked, {}
-        for name, place in self._places.items():
-            live, copy = getattr(*place), marked.get(name)
+        self._homes = {name: getattr(*place) for name, place in self._places.items()}
+        for name, live in self._homes.items():
+            copy = marked.get(name)
             self._marked[name] = copy.copy_(live) if copy is not None and _alike(live, copy) else live.clone()
 
     def changes(self) -> dict[str, torch.Tensor]:
@@ -38,7 +40,10 @@ class Buffers:
     def apply(self, values: Mapping[str, torch.Tensor]) -> None:
         for name, live, _ in self._pairs():
             if name in values:
-                live.detach().copy_(values[name])
+                home = self._homes[name]
+                if live is not home:  # What a module assigned may be a view of a weight, or of the batch.
+                    setattr(*self._places[name], home)
+                home.detach().copy_(values[name])
 
     def _pairs(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
         """A buffer that has changed shape is a cache, which its module keeps in step with other fields."""
@@ -50,10 +55,17 @@ class Buffers:
     def _find(self) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
         for prefix, module in self._modules:
             for name, buffer in module._buffers.items():
-                if buffer is not None and buffer.layout == torch.strided and 0 not in buffer.stride():
+                if buffer is not None and is_writable(buffer):
                     yield f"{prefix}.{name}", (module, name)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 yield f"{prefix}.weight", (module, "weight")  # It rescales the rows that it looks up.
+
+
+def is_writable(buffer: torch.Tensor) -> bool:
+    """An expanded tensor keeps many elements in one place."""
+    return buffer.layout == torch.strided and all(
+        stride or size < 2 for size, stride in zip(buffer.shape, buffer.stride(), strict=True)
+    )
 
 
 def _alike(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -18,6 +18,7 @@ from orchestrator.runs.records import Platform
 from orchestrator.spec import Job
 
 _HOOKS = ("setup", "optimizer", "collate", "evaluate", "predict", "after_step", "extra_state", "export")
+_METHODS = ("model", "dataset", "loss", "sample_length", *_HOOKS)
 
 
 @dataclass
@@ -35,9 +36,11 @@ class Ingredients:
 
     @property
     def hooks(self) -> tuple[str, ...]:
-        return tuple(name for name in _HOOKS if getattr(type(self.recipe), name) is not getattr(Recipe, name))
+        methods = {name: getattr(getattr(self.recipe, name), "__func__", None) for name in _HOOKS}
+        return tuple(name for name, method in methods.items() if method is not getattr(Recipe, name))
 
     def add_split(self, split: str) -> None:
+        refuse_hidden(self.recipe, done=("model", "optimizer"))
         seed_streams(self.job.seed)
         dataset = self.recipe.dataset(split)
         if dataset is None:
@@ -57,6 +60,7 @@ def build(job: Job, kind: type[Recipe], rank: int, world_size: int) -> Ingredien
     recipe.context = Context(rank=rank, world_size=world_size, device=_device(job), step=0)
     seed_streams(job.seed)
     kind.__init__(recipe, **job.params)
+    refuse_hidden(recipe)
     seed_streams(job.seed)
     model: object = recipe.model()
     if not isinstance(model, nn.Module):
@@ -74,6 +78,26 @@ def build(job: Job, kind: type[Recipe], rank: int, world_size: int) -> Ingredien
     if "train" not in ingredients.datasets:
         raise InputError('dataset("train") returned None. Return the training samples.', setting="recipe")
     return ingredients
+
+
+def refuse_hidden(recipe: Recipe, done: tuple[str, ...] = ()) -> None:
+    """Catches the likes of `self.model = name`. A method that is `done` is never called again."""
+    for name, value in vars(recipe).items():
+        if name == "context":
+            hides = not isinstance(value, Context)
+        else:  # A function can stand in for a method, as a library's collator does.
+            hides = (
+                name in _METHODS
+                and name not in done
+                and (isinstance(value, nn.Module) or not callable(value))
+            )
+        if hides:
+            what = "context" if name == "context" else f"method {name}()"
+            raise InputError(
+                f"self.{name} is set to a {type(value).__name__}, which hides the recipe's {what}. "
+                "Give the attribute another name.",
+                setting="recipe",
+            )
 
 
 def widen(model: nn.Module, job: Job) -> None:

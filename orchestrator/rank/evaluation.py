@@ -24,7 +24,10 @@ def run_over(
     """Yields what `method` makes of each of this rank's micro-batches. Close it, to leave eval mode."""
     group, buffers = attempt.group, Buffers(replica.model)
     numbered = islice(enumerate(loader.batcher(split).in_order()), group.rank, None, group.size)
-    portions: Iterator[Portion] = (Portion(split, 0, 0, number, indices) for number, indices in numbered)
+    portions: Iterator[Portion] = (
+        Portion(split, 0, replica.progress.step, number, indices, trains=False)
+        for number, indices in numbered
+    )
 
     def forecast(first: Portion) -> Iterator[Portion]:
         nonlocal portions

@@ -45,6 +45,8 @@ class Replicated:
     def wrap(self, ingredients: Ingredients) -> Any:
         if not ingredients.job.compile:
             return ingredients.model
+        # A pooled worker's earlier runs would count towards the limit past which a model runs uncompiled.
+        torch.compiler.reset()
         # Left to choose, the compiler would specialise on whichever shapes this rank happened to see first.
         return torch.compile(ingredients.model, dynamic=shapes_vary(ingredients))
 

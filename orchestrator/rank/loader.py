@@ -7,14 +7,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from orchestrator.batching import Batcher, make_batcher
+from orchestrator.errors import InputError
 from orchestrator.rank.building import Ingredients
 from orchestrator.rank.seeding import seed_streams
+from orchestrator.recipe import Recipe
 from orchestrator.spec import NoBatching
 
 
@@ -23,9 +27,10 @@ class Portion(NamedTuple):
 
     split: str
     epoch: int
-    step: int  # The steps done before it. Zero outside training, so that evaluations are comparable.
+    step: int  # The steps done before it.
     number: int
     indices: tuple[int, ...]
+    trains: bool = True
 
 
 class Loader:
@@ -38,15 +43,13 @@ class Loader:
         self._batches: Iterator[Any] = iter(())
 
     def batcher(self, split: str) -> Batcher:
-        job, recipe = self._ingredients.job, self._ingredients.recipe
+        job = self._ingredients.job
         return make_batcher(
             job.batching,
             seed=job.seed,
             length=len(self._ingredients.datasets[split]),
             splits=self._splits,
-            sample_length=lambda epoch, index: recipe.sample_length(
-                self._kitchen.sample(split, epoch, index)
-            ),
+            sample_length=partial(self._kitchen.length, split),
         )
 
     def load(self, portion: Portion, forecast: Callable[[], Iterable[Portion]]) -> Any:
@@ -59,6 +62,8 @@ class Loader:
                 self._prefetch(forecast())
             self._queue.ordered.popleft()
             batch = next(self._batches)
+        if isinstance(batch, InputError):
+            raise batch
         device = self._ingredients.device
         return batch if device.type == "cpu" else move(batch, device)
 
@@ -85,14 +90,27 @@ def move(value: Any, device: torch.device) -> Any:
     """Reaches through any mapping or sequence, and keeps its type."""
     if callable(getattr(value, "to", None)):  # Tensors, and the likes of BatchEncoding and graphs.
         return value.to(device)
+    return _with_items(value, lambda item: move(item, device))
+
+
+def _own_copy(value: Any) -> Any:
+    """Unlike `deepcopy`, it copies a slice without the whole tensor behind it."""
+    if callable(getattr(value, "clone", None)):  # Tensors and graphs.
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return _with_items(value, _own_copy) if isinstance(value, MutableMapping | list | tuple) else value
+
+
+def _with_items(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, MutableMapping):
         value = copy.copy(value)
-        value.update({key: move(item, device) for key, item in value.items()})
+        value.update({key: change(item) for key, item in value.items()})
         return value
     if isinstance(value, Mapping):
-        return {key: move(item, device) for key, item in value.items()}
+        return {key: change(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return getattr(type(value), "_make", type(value))(move(item, device) for item in value)
+        return getattr(type(value), "_make", type(value))(map(change, value))
     return value
 
 
@@ -100,19 +118,50 @@ class _Kitchen(Dataset[Any]):
     def __init__(self, ingredients: Ingredients) -> None:
         self._ingredients = ingredients
 
-    def sample(self, split: str, epoch: int, index: int) -> Any:
-        seed_streams(self._ingredients.job.seed, "sample", split, epoch, index)
-        return self._ingredients.datasets[split][index]
+    def length(self, split: str, epoch: int, index: int) -> int:
+        sample = self._sample(split, epoch, index)
+        with self._blaming_default("sample_length", f"measure sample {index}", "sample_length(sample)"):
+            return self._ingredients.recipe.sample_length(sample)
 
     def __getitem__(self, portion: Portion) -> Any:
+        """Returns an `InputError` unraised, because torch would turn its message into a traceback."""
+        try:
+            return self._batch(portion)
+        except InputError as error:
+            return error
+
+    def _batch(self, portion: Portion) -> Any:
         job, recipe = self._ingredients.job, self._ingredients.recipe
-        if portion.split == "train" and torch.utils.data.get_worker_info():
-            recipe.context.step = portion.step  # A loader process runs ahead, on a copy of the recipe.
-        samples = [self.sample(portion.split, portion.epoch, index) for index in portion.indices]
+        recipe.context.step = portion.step  # A loader process runs ahead, on a copy of the recipe.
+        samples = [self._sample(portion.split, portion.epoch, index) for index in portion.indices]
         if isinstance(job.batching, NoBatching):
-            return samples[0]
-        seed_streams(job.seed, "collate", portion.split, portion.step, portion.number)
-        return recipe.collate(samples)
+            # A pass may change its batch in place, which must not reach this rank's dataset.
+            return _own_copy(samples[0])
+        # Every evaluation draws the same numbers, so that they can be compared.
+        seed_streams(job.seed, "collate", portion.split, portion.step * portion.trains, portion.number)
+        with self._blaming_default("collate", "stack the samples", "a collate(samples) that pads them"):
+            return recipe.collate(samples)
+
+    def _sample(self, split: str, epoch: int, index: int) -> Any:
+        seed_streams(self._ingredients.job.seed, "sample", split, epoch, index)
+        try:
+            return self._ingredients.datasets[split][index]
+        except Exception as error:
+            error.add_note(f'That was in sample {index} of dataset("{split}").')
+            raise
+
+    @contextlib.contextmanager
+    def _blaming_default(self, hook: str, task: str, remedy: str) -> Iterator[None]:
+        """The traceback from a method that the recipe did not write would show none of the user's code."""
+        try:
+            yield
+        except (TypeError, RuntimeError, KeyError) as error:
+            method = getattr(getattr(self._ingredients.recipe, hook), "__func__", None)
+            if method is not getattr(Recipe, hook) or "allocate memory" in str(error):
+                raise
+            raise InputError(
+                f"The default {hook}() cannot {task}: {error}. Give the recipe {remedy}.", setting="recipe"
+            ) from None
 
 
 class _Queue:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -139,6 +140,14 @@ def _make(ingredients: Ingredients) -> list[Optimizer]:
             "the job's schedule takes the place of an LR scheduler.",
             setting="recipe",
         )
+    for optimizer in optimizers:
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise InputError(
+                f"{type(optimizer).__name__} needs a closure to compute the loss again, but a step has one "
+                "gradient. Choose another optimizer.",
+                setting="recipe",
+            )
     return optimizers
 
 

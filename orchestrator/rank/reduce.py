@@ -1,62 +1,20 @@
 """Sums a step's gradients in an order that depends on the micro-batches alone, never on the ranks.
 
-The order is a fixed binary tree over the micro-batch numbers. A rank takes a contiguous run of them and sums
-the whole subtrees in it. Then each rank finishes the tree for one slice of the gradient, and shares that.
+Each rank sums its own subtrees of the tree in `batching.shares`. Then it finishes the tree for one slice of
+the gradient, and shares that.
 """
 
-import operator
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from orchestrator.batching.shares import Subtree, Tree, run_of, subtrees_of
 from orchestrator.rank.group import Group
 
-T = TypeVar("T")
-
 _ALIGNMENT = 64  # Elements. Kernels can round differently at another offset from a cache line.
-
-
-def run_of(rank: int, world_size: int, count: int) -> range:
-    """The micro-batches that a rank takes. Rank 0 always has the first."""
-    return range(-(-count * rank // world_size), -(-count * (rank + 1) // world_size))
-
-
-class Subtree(NamedTuple):
-    start: int
-    size: int
-
-
-class Tree(Generic[T]):
-    """Takes subtrees from left to right, and adds two as soon as they are siblings."""
-
-    def __init__(self, add: Callable[[T, T], T]) -> None:
-        self._add = add
-        self.open: list[tuple[Subtree, T]] = []
-
-    def push(self, subtree: Subtree, value: T) -> None:
-        while self.open and self.open[-1][0].size == subtree.size and subtree.start // subtree.size % 2:
-            left, left_value = self.open.pop()
-            subtree, value = Subtree(left.start, 2 * left.size), self._add(left_value, value)
-        self.open.append((subtree, value))
-
-    def root(self) -> T:
-        """Once all leaves are in. Where a right sibling does not exist, the left one moves up as it is."""
-        value = self.open.pop()[1]
-        while self.open:
-            value = self._add(self.open.pop()[1], value)
-        return value
-
-
-@cache
-def subtrees_of(run: range) -> list[Subtree]:
-    tree: Tree[int] = Tree(operator.add)
-    for number in run:
-        tree.push(Subtree(number, 1), 0)
-    return [subtree for subtree, _ in tree.open]
 
 
 class _Flat(NamedTuple):

@@ -1,7 +1,7 @@
 """A rank's training state, and the one snapshot of it that checkpoints and healing share."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from orchestrator.batching import Batcher
 from orchestrator.checkpoint.manifest import Progress, State
 from orchestrator.checkpoint.tree import Flattener, unflatten
 from orchestrator.errors import InputError
-from orchestrator.rank.building import Ingredients, widen
+from orchestrator.rank.buffers import is_writable
+from orchestrator.rank.building import Ingredients, refuse_hidden, widen
 from orchestrator.rank.layout import Layout
 from orchestrator.rank.messages import Prepare
 from orchestrator.rank.optimizers import Optimizers
@@ -45,7 +46,8 @@ class Replica:
 
         layout.place(ingredients, order.plan)
         seed_streams(self.job.seed, "setup")
-        self.recipe.setup(self.model)
+        _set_up(self.recipe.setup, self.model)
+        refuse_hidden(self.recipe, done=("model", "dataset"))
         widen(self.model, self.job)
         self.parameters = dict(self.model.named_parameters())
         self.optimizers = Optimizers(ingredients, self.parameters)
@@ -59,6 +61,17 @@ class Replica:
     def advance(self, **changes: Any) -> None:
         self._progress = self._progress.model_copy(update=changes)
         self.recipe.context.step = self._progress.step
+
+    def after_step(self) -> None:
+        self.recipe.after_step(self.model)
+        now, first = dict(self.model.named_parameters()), self.parameters
+        if changed := [name for name in now | first if now.get(name) is not first.get(name)]:
+            raise InputError(
+                f"The parameter {changed[0]} was added, removed or replaced in step {self.progress.step}, so "
+                "the run could not be resumed. Make every parameter in model() or setup(), and change it "
+                "in place. One that is needed later can wait frozen.",
+                setting="recipe",
+            )
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         dtype = _AUTOCAST.get(self.job.precision)
@@ -157,9 +170,8 @@ class Replica:
                 setting="recipe",
             ) from None
         for name, buffer in self.model.named_buffers():
-            if (
-                name in unlisted and unlisted[name].shape == buffer.shape
-            ):  # Otherwise it is a cache, and regrows.
+            # One of another shape is a cache, and regrows.
+            if name in unlisted and unlisted[name].shape == buffer.shape and is_writable(buffer):
                 buffer.copy_(unlisted[name])
 
     def _extra_state(self) -> Mapping[str, Any]:
@@ -172,6 +184,15 @@ class Replica:
                     setting="recipe",
                 )
         return extra
+
+
+def _set_up(setup: Callable[[Any], object], model: nn.Module) -> None:
+    if isinstance(result := setup(model), nn.Module) and result is not model:
+        raise InputError(
+            f"setup() returned a {type(result).__name__}, which would not be trained. "
+            "Change the model in place, or wrap it in model().",
+            setting="recipe",
+        )
 
 
 def trainable(parameters: Mapping[str, nn.Parameter]) -> list[nn.Parameter]:

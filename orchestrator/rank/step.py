@@ -12,13 +12,13 @@ import torch
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from orchestrator.batching import Draw, GradientNorms
+from orchestrator.batching.shares import run_of
 from orchestrator.checkpoint.manifest import LossScale
 from orchestrator.errors import InputError, RunError
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.buffers import Buffers
 from orchestrator.rank.building import widen
 from orchestrator.rank.loader import Loader, Portion
-from orchestrator.rank.reduce import run_of
 from orchestrator.rank.replica import Replica, trainable
 from orchestrator.rank.scores import Means, Score, read_loss
 from orchestrator.rank.seeding import seed_streams
@@ -139,7 +139,7 @@ class Stepper:
                 _rescaled(before.loss_scale, overflowed) if job.precision == "fp16" else before.loss_scale
             )
             replica.advance(step=step, position=position, loss_scale=loss_scale)
-            replica.recipe.after_step(replica.model)
+            replica.after_step()
         replica.model.zero_grad()
 
         means = Means(outcome.scores).result()

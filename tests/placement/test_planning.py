@@ -121,8 +121,9 @@ def test_optimizer_memory_and_default_lr_are_torchs(plan_for, kind, arguments):
 @pytest.mark.parametrize(
     ("settings", "copies"),
     [
-        ({"batching": MICRO, "ranks": 8}, 2),
-        ({"batching": MICRO, "ranks": 4}, 3),
+        ({"batching": {"size": 8}}, 2),
+        ({"batching": MICRO, "ranks": 8}, 3),
+        ({"batching": MICRO, "ranks": 4}, 4),
         ({"batching": MICRO, "ranks": {"min": 1, "max": 8}}, 5),
         ({"batching": ADAPTIVE}, 6),
     ],

@@ -1,149 +1,133 @@
-"""Recipes that each have one habit, good or bad."""
+"""The habits of real models, all in one."""
 
-import ctypes
-import os
-import threading
-import time
-from pathlib import Path
+import copy
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
-from toys import Noisy, Plain
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
 
 from orchestrator import Recipe
 
-
-def once(name):
-    """True for the first caller in the whole run."""
-    try:
-        Path(name).touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
+RARE = 30  # The one sample that uses `Menagerie.rare`.
 
 
-class TwoGroups(Plain):
-    def optimizer(self, model):
-        groups = [{"params": model[0].parameters(), "lr": 0.5}, {"params": model[2].parameters()}]
-        return torch.optim.AdamW(groups, lr=1.0, weight_decay=0.1)
+def rows(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    inputs, tokens = torch.randn(count, 8, generator=generator), torch.arange(count) * 7 % 50
+    return [
+        {"inputs": inputs[i], "token": tokens[i], "targets": inputs[i].cos(), "index": i}
+        for i in range(count)
+    ]
 
 
-class Slope(Recipe):
-    """Every gradient is 1, so SGD moves each weight by its group's LR."""
+class Menagerie(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.table = nn.Embedding(50, 8, sparse=True)
+        for name in ("first", "tied", "frozen", "early", "late", "unused", "rare", "reentrant", "saved"):
+            setattr(self, name, nn.Linear(8, 8))
+        self.tied.weight = self.first.weight
+        self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+        self.hooked = nn.utils.spectral_norm(nn.Linear(8, 8))
+        self.dropout = nn.Dropout(dropout)
+        self.frozen.requires_grad_(False)
+        self.late.requires_grad_(False)
+        self.register_buffer("passes", torch.zeros(1, 1).expand(1, 1), persistent=False)
+        self.register_buffer("spread", torch.full((1,), 0.1).expand(8), persistent=False)
+        self.register_buffer("last_bias", torch.zeros(8))
+
+    def forward(self, batch):
+        x = self.first(batch["inputs"]) + self.table(batch["token"]) + self.spread + self.last_bias
+        if self.training:
+            self.passes += 1
+            self.last_bias = self.frozen.bias.detach()
+        for layer in (self.frozen, self.early, self.late, self.spectral, self.hooked):
+            x = x + layer(x).tanh()
+        x = x + checkpoint(lambda x: self.dropout(self.reentrant(x)), x, use_reentrant=True)
+        x = x + checkpoint(lambda x: self.dropout(self.saved(x)), x, use_reentrant=False)
+        if (is_rare := batch["index"] == RARE).any():
+            x = x + self.rare(x) * is_rare[:, None]
+        return self.tied(x.tanh()) * (1 + 0.01 * self.passes.item())
+
+
+class Habits(Recipe):
+    def __init__(self, dropout=0.0, muon=False):
+        self.dropout, self.muon = dropout, muon
 
     def model(self):
-        return nn.ParameterDict({name: torch.zeros(1, dtype=torch.float64) for name in ("full", "tenth")})
+        return Menagerie(self.dropout)
 
     def dataset(self, split):
-        return range(64) if split == "train" else None
-
-    def loss(self, model, batch):
-        return (model["full"] + model["tenth"]).sum()
+        return rows(96, 0) if split == "train" else rows(10, 1)
 
     def optimizer(self, model):
-        return torch.optim.SGD(
-            [{"params": [model["tenth"]], "lr": 0.03}, {"params": [model["full"]]}], lr=0.3
+        matrices = [model.reentrant.weight, model.saved.weight] if self.muon else []
+        rest = [p for p in model.parameters() if p not in {model.table.weight, *matrices}]
+        optimizers = [
+            torch.optim.AdamW(rest, lr=0.01, weight_decay=0.1),
+            torch.optim.SparseAdam(model.table.parameters(), lr=0.03),
+        ]
+        return optimizers + ([torch.optim.Muon(matrices, lr=0.02)] if matrices else [])
+
+    def loss(self, model, batch):
+        return nn.functional.mse_loss(model(batch), batch["targets"])
+
+    def after_step(self, model):
+        if self.context.step == 3:
+            model.early.requires_grad_(False)
+        if self.context.step == 6:
+            model.late.requires_grad_(True)
+
+
+class Normed(Recipe):
+    def model(self):
+        return nn.Sequential(
+            nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 8)
         )
 
-
-class Failing(Noisy):
-    def loss(self, model, batch):
-        _ = 1 / (self.context.step - 5)
-        return super().loss(model, batch)
-
-
-class Chatty(Noisy):
-    def after_step(self, model):
-        print(f"rank {self.context.rank} did step {self.context.step}")
-
-
-class Crashing(Noisy):
-    def after_step(self, model):
-        if self.context.step == 5 and self.context.rank == 1 and once("crashed"):
-            os.write(2, b"native last words")
-            os.abort()
-
-
-class Stuck(Noisy):
-    def __init__(self, native=False):
-        super().__init__()
-        self.native = native
+    def dataset(self, split):
+        return rows(96, 0) if split == "train" else rows(13, 1)
 
     def loss(self, model, batch):
-        if self.context.step == 5 and self.context.rank == 1 and once("stuck"):
-            self.wait_for_ever()
-        return super().loss(model, batch)
-
-    def wait_for_ever(self):
-        if self.native:
-            ctypes.PyDLL(None).sleep(3600)  # It keeps the GIL.
-        threading.Event().wait()
+        return nn.functional.mse_loss(model(batch["inputs"]), batch["targets"])
 
 
-class Slow(Noisy):
-    """Its first pass, its whole evaluation and a save each take longer than a stall timeout of 2 s."""
-
-    def loss(self, model, batch):
-        if model.training and self.context.rank == 1 and once("slow start"):
-            time.sleep(4)
-        return super().loss(model, batch)
-
-    def evaluate(self, model, batch):
-        time.sleep(0.5 * (self.context.step == 6))
-        return super().evaluate(model, batch)
+class Averaged(Normed):
+    """Evaluates and exports a moving average of the model."""
 
     def setup(self, model):
-        from orchestrator.store import LocalStore
-
-        put = LocalStore.put
-
-        def put_slowly(*arguments, **options):
-            time.sleep(4 * once("slow save"))
-            put(*arguments, **options)
-
-        LocalStore.put = put_slowly
-
-
-class Counter:
-    def __init__(self):
-        self.count = 0
-
-    def state_dict(self):
-        return {"count": self.count}
-
-    def load_state_dict(self, state):
-        self.count = state["count"]
-
-
-class Forgetful(Noisy):
-    """Shrinks one tensor by a count that it keeps, and declares only if told to."""
-
-    def __init__(self, declares=False):
-        super().__init__()
-        self.counter, self.declares = Counter(), declares
+        self.ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.7), use_buffers=True).eval()
 
     def after_step(self, model):
-        self.counter.count += 1
-        model[4].bias.data *= 1 - 0.01 * self.counter.count
+        self.ema.update_parameters(model)
 
     def extra_state(self):
-        return {"counter": self.counter} if self.declares else {}
+        return {"ema": self.ema}
+
+    def evaluate(self, model, batch):
+        return self.loss(self.ema, batch)
+
+    def export(self, model, directory):
+        save_file(copy.deepcopy(self.ema.module).state_dict(), directory / "model.safetensors")
 
 
-class Debugged(Plain):
+class Adapted(Normed):
+    """A small adapter beside a large frozen matrix in bf16, as in LoRA."""
+
+    def __init__(self, unfreeze_at=None):
+        self.unfreeze_at = unfreeze_at
+
+    def model(self):
+        return nn.ModuleDict(
+            {"base": nn.Linear(8, 2**16).bfloat16().requires_grad_(False), "adapter": nn.Linear(8, 8)}
+        )
+
     def loss(self, model, batch):
-        answer = 6 * 7
-        if self.context.step == 2 and once("debugged"):
-            breakpoint()
-        assert answer
-        return super().loss(model, batch)
+        outputs = model.base(batch["inputs"])[:, :8] + model.adapter(batch["inputs"])
+        return nn.functional.mse_loss(outputs, batch["targets"])
 
-
-class Empty(Plain):
-    def dataset(self, split):
-        return []
-
-
-class Streamed(Plain):
-    def dataset(self, split):
-        return iter(range(10))
+    def after_step(self, model):
+        if self.context.step == self.unfreeze_at:
+            model.base.requires_grad_(True)

@@ -1,0 +1,137 @@
+"""However a step is cut, it is the whole batch's step, and nothing that happens to the run changes it."""
+
+import pytest
+import torch
+
+from orchestrator import InputError
+from tests.features.plain import BARE, KINDS, assert_close_weights, built, column, interrupted, resize, stop
+from tests.lab import assert_same_bits
+from tests.recipes.sequences import Sequences
+
+RECIPE = "sequences.py:Sequences"
+CUTS = [
+    {"kind": "fixed", "size": 12, "splits": 1},
+    {"kind": "fixed", "size": 12, "splits": 3},
+    {"kind": "fixed", "size": 12, "splits": 5},
+    {"kind": "micro-batch", "size": 12, "micro_size": 4},
+    {"kind": "micro-batch", "size": 12, "micro_size": 5},
+    {"kind": "none", "size": 12},
+    {"kind": "dynamic", "max_tokens": 14, "splits": 12},
+    {"kind": "adaptive", "size": 12, "max_size": 24, "micro_size": 2},
+]
+
+
+def one_step(cut, clip_norm):
+    return BARE | {
+        "recipe": RECIPE,
+        "params": {"samples": 12},
+        "steps": 1,
+        "batching": cut | {"shuffle": False},
+        "optimizer": {"kind": "sgd", "lr": 1.0, "clip_norm": clip_norm},
+    }
+
+
+def assert_is_the_whole_batchs_step(run, clip_norm):
+    recipe = Sequences(samples=12)
+    model = built(recipe)
+    loss = recipe.loss(model, recipe.collate(recipe.dataset("train")))
+    loss.mean.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+    torch.optim.SGD(model.parameters(), lr=1.0).step()
+
+    assert 0.1 < norm < 100
+    assert_close_weights(run.weights(), model, 1e-6)
+    (row,) = run.metrics
+    assert (row["samples"], row["weight"]) == (12, loss.weight)
+    assert [row["loss"], row["grad_norm"], row["top1"]] == pytest.approx(
+        [loss.mean.item(), norm.item(), loss.metrics["top1"].item()], rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("clip_norm", [0.1, 100])
+@pytest.mark.parametrize("cut", CUTS, ids=lambda cut: "-".join(map(str, cut.values())))
+def test_every_cut_gives_the_whole_batchs_gradient_norm_and_loss(lab, cut, clip_norm):
+    assert_is_the_whole_batchs_step(lab.alone(**one_step(cut, clip_norm)), clip_norm)
+
+
+def test_a_rank_whose_only_micro_batch_is_masked(lab, ray_address):
+    run = lab.job(ranks=3, backend="threads", **one_step(CUTS[1], 0.1)).run()
+    assert_is_the_whole_batchs_step(run, 0.1)
+
+
+def test_a_step_with_no_weight_changes_nothing(lab):
+    batching, saves = {"size": 4, "shuffle": False}, {"every": 1}
+    run = lab.alone(recipe=RECIPE, steps=3, batching=batching, checkpoint=saves)
+
+    assert [loss is None for loss in column(run, "loss")] == [False, True, False]
+    torch.testing.assert_close(run.weights(2), run.weights(1), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["none", "dynamic", "adaptive"])
+def test_same_bits_across_stops_and_resizes(lab, ray_address, kind):
+    job = {"recipe": RECIPE, "params": {"dropout": 0.2}, "steps": 40, "batching": KINDS[kind]}
+    job |= {"checkpoint": None, "evaluate": {"every": 10}}
+    alone = lab.alone(**job)
+    run = lab.job(ranks=3, backend="threads", **job).run(resize(3, 2), stop(22))
+    run.resume(overrides={"ranks": 3})
+
+    assert [event.facts["ranks"] for event in run.events("attempt")] == [3, 2, 3]
+    assert_same_bits(run, alone)
+    assert_same_bits(interrupted(lab.job("stopped", **job), 1, 9, 17), alone)
+    assert kind != "adaptive" or max(column(run, "samples")) > 6
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_epochs_use_each_sample_once_and_set_the_rhythm(lab, kind):
+    every = {"evaluate": {"every": "1 epoch"}, "checkpoint": {"every": "2 epochs"}, "schedule": None}
+    run = interrupted(lab.job(recipe=RECIPE, steps=None, epochs=3, batching=KINDS[kind], **every), 1)
+
+    tokens = sum(int((sample["labels"] >= 0).sum()) for sample in Sequences().dataset("train"))
+    epochs = [[row for row in run.metrics if row["epoch"] == epoch] for epoch in range(3)]
+    assert sum(map(len, epochs)) == len(run.metrics)
+    for rows in epochs:
+        assert (sum(row["samples"] for row in rows), sum(row["weight"] for row in rows)) == (60, tokens)
+    ends = [rows[-1]["step"] for rows in epochs]
+    assert [row["step"] for row in run.metrics if "eval/loss" in row] == ends
+    assert run.saved_steps == [1, *ends[1:]]
+
+
+def test_a_sample_over_the_budget_is_named(lab):
+    with pytest.raises(
+        InputError, match=r"run\.json:\d+: Sample 41 has length 99, over batching\.max_tokens"
+    ):
+        lab.alone("run", recipe=RECIPE, params={"too_long": 41}, batching=KINDS["dynamic"])
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "adaptive"])
+def test_loader_processes_change_no_bits(lab, kind):
+    job = {"recipe": "sequences.py:Curriculum", "steps": 24, "batching": KINDS[kind], "checkpoint": None}
+    run = interrupted(lab.job(data={"workers": 2}, **job), 4)
+    assert_same_bits(run, lab.alone(**job))
+
+
+def test_a_pass_that_changes_an_uncollated_sample_leaves_the_dataset_alone(lab):
+    job = {"recipe": "sequences.py:Consuming", "params": {"samples": 10}, "batching": KINDS["none"]}
+    assert_same_bits(interrupted(lab.job(**job), 5), lab.alone(**job))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batch_encodings_arrive_as_they_are(lab, workers):
+    pytest.importorskip("transformers")
+    run = lab.alone("encoded", recipe="sequences.py:Encoded", data={"workers": workers})
+    assert_same_bits(run, lab.alone(recipe=RECIPE))
+
+
+def test_a_move_to_the_device_reaches_every_tensor_and_keeps_the_types():
+    from orchestrator.rank.loader import move
+
+    encoding = pytest.importorskip("transformers").BatchEncoding
+    batch = {
+        "text": encoding({"ids": torch.ones(2)}),
+        "pair": (torch.ones(1), ["name"]),
+        "top": torch.ones(2).max(0),
+    }
+    moved = move(batch, torch.device("meta"))
+
+    assert moved["text"].ids.is_meta and moved["pair"][0].is_meta and moved["top"].values.is_meta
+    assert moved["pair"][1] == ["name"]

@@ -1,0 +1,51 @@
+"""Which checkpoints are made and kept, and when a run ends early."""
+
+import pytest
+
+import orchestrator
+from tests.features.plain import column, interrupted, variant
+
+SCORES = [9, 8, 3, 7, 3, 6, 5, 10, 4, 4, 4, 4]
+JOB = {"recipe": "closed_form.py:Scripted", "params": {"scores": SCORES}, "evaluate": {"every": 1}}
+
+
+@pytest.mark.parametrize(("best", "step"), [(True, 3), ({"metric": "top1", "mode": "max"}, 8)])
+def test_the_best_checkpoint_outlives_retention_and_a_resume(lab, best, step):
+    run = interrupted(lab.job(**JOB, checkpoint={"every": 5, "keep": 1, "best": best}), 4, 9)
+
+    assert run.saved_steps == [step, 12]
+    row = orchestrator.evaluate(run.path, from_step="best", in_process=True)
+    assert (row["step"], row["eval/loss"]) == (step, SCORES[step - 1])
+
+
+def test_keep_steps_are_saved_and_kept(lab):
+    run = interrupted(lab.job(checkpoint={"every": 4, "keep": 1, "keep_steps": [1, 8, 9]}), 5)
+    assert run.saved_steps == [1, 8, 9, 12]
+
+
+@pytest.mark.parametrize("stops", [(), (4, 5)])
+def test_patience_ends_the_run_and_a_tie_is_no_improvement(lab, stops):
+    run = lab.job(**JOB | {"evaluate": {"every": 1, "patience": 3}})
+    run = interrupted(run, *stops) if stops else run.run(in_process=True)
+
+    assert (run.status.state, run.status.step, run.saved_steps[-1]) == ("succeeded", 6, 6)
+    assert column(run, "eval/loss") == SCORES[:6]
+    assert run.run(in_process=True).status.step == 6
+
+
+def test_ranks_agree_on_a_timed_save_and_it_changes_no_bits(lab, ray_address, long_unbroken):
+    """The run crawls until it has saved, so the test waits for the clock and never races it."""
+    body = """
+        def after_step(self, model):
+            if not any(pathlib.Path("runs/run").rglob("manifest*")):
+                time.sleep(0.2)
+    """
+    job = {
+        "recipe": variant(lab, "toys.Noisy", body),
+        "steps": 400,
+        "checkpoint": {"every": "1s", "keep": 400},
+    }
+    run = lab.job(**job, ranks=2, backend="threads").run()
+
+    assert run.saved_steps[0] < 400
+    assert run.metrics == long_unbroken.metrics

@@ -1,0 +1,37 @@
+"""Memory depends on neither the dataset's length nor the number of steps."""
+
+import statistics
+
+import pytest
+
+from tests.features.plain import KINDS, column
+
+JOB = {"recipe": "endless.py:Endless", "evaluate": None}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_ten_billion_samples_take_no_more_memory_than_ten_thousand(lab, kind):
+    small, large = (
+        lab.alone(f"n{samples}", **JOB, params={"samples": samples, "probes": [12]}, batching=KINDS[kind])
+        for samples in (10**4, 10**10)
+    )
+
+    # One bit for each sample would be 1.25 GB.
+    assert column(large, "resident")[0] - column(small, "resident")[0] < 50e6
+    assert statistics.mean(column(large, "place")) == pytest.approx(0.5, abs=0.15)
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("dynamic", 0), ("adaptive", 1)])
+def test_nothing_is_kept_for_each_step(lab, kind, workers):
+    """The controller shares this process, so it is counted too. The steps differ by 1,200."""
+    run = lab.alone(
+        **JOB,
+        params={"samples": 10**10, "probes": [400, 1600]},
+        steps=1600,
+        batching=KINDS[kind] | ({"splits": 1} if kind == "dynamic" else {"size": 4, "max_size": 4}),
+        checkpoint={"every": 100},
+        data={"workers": workers},
+    )
+
+    early, late = column(run, "blocks")
+    assert late - early < 1200

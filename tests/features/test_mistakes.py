@@ -1,0 +1,118 @@
+"""What a user is told when the numbers or the recipe go wrong."""
+
+import pytest
+import torch
+
+import orchestrator
+from orchestrator import InputError, RunError
+from tests.features.plain import IN_ORDER, KINDS, variant
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        ("loss * torch.nan", "The loss is nan at step 3, on samples 68, 69, 70, 71\\."),
+        (
+            "loss + (loss - loss.detach()).abs().sqrt()",
+            "The gradient is not finite at step 3, on samples 48, ",
+        ),
+    ],
+    ids=["loss", "gradient"],
+)
+@pytest.mark.parametrize("in_process", [True, False])
+def test_a_non_finite_step_is_named_and_spoils_no_checkpoint(lab, ray_address, spoil, message, in_process):
+    body = f"""
+        def loss(self, model, batch):
+            loss = super().loss(model, batch).mean
+            return {spoil} if 70 in batch["index"] else loss
+    """
+    # A run waits for the commit of a kept step, so that the failure cannot overtake it.
+    job = {"batching": IN_ORDER, "checkpoint": {"every": 1, "keep_steps": [2]}}
+    run = lab.job(recipe=variant(lab, "toys.Noisy", body), ranks=2, backend="threads", **job)
+    with pytest.raises(RunError, match=message):
+        run.run(in_process=in_process)
+
+    assert (run.status.state, run.status.restarts, run.saved_steps) == ("failed", 0, [1, 2])
+    healthy = lab.alone(**job)
+    torch.testing.assert_close(run.weights(), healthy.weights(2), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "remedy"),
+    [
+        ("none", "use smaller samples"),
+        ("fixed", "raise batching.splits"),
+        ("micro-batch", "lower batching.micro_size"),
+        ("adaptive", "lower batching.micro_size"),
+        ("dynamic", "lower batching.max_tokens"),
+    ],
+)
+def test_running_out_of_memory_names_the_setting(lab, kind, remedy):
+    recipe = variant(lab, "sequences.Sequences", "def loss(self, model, batch): torch.empty(2**60)")
+    with pytest.raises(RunError, match=f"ran out of memory. To use less, {remedy}"):
+        lab.alone(recipe=recipe, batching=KINDS[kind])
+
+
+MISTAKES = [
+    ("def __init__(self): self.model = 'gpt2'", r"self.model is set to a str, which hides .* model\(\)"),
+    ("def __init__(self): self.context = 128", "self.context is set to a int, which hides"),
+    ("def __init__(self): self.loss = nn.MSELoss()", "self.loss is set to a MSELoss"),
+    ("def dataset(self, split): self.dataset = [1]; return [1]", "self.dataset is set to a list"),
+    ("def setup(self, model): self.export = True", "self.export is set to a bool"),
+    ("def setup(self, model): return nn.Sequential(model)", "Change the model in place"),
+    ("def optimizer(self, model): return torch.optim.LBFGS(model.parameters())", "LBFGS needs a closure"),
+    ("def optimizer(self, model): return torch.optim.SGD([torch.ones(1)])", "that is not the model's"),
+    ("def after_step(self, model): model[0] = nn.Linear(6, 16)", "0.weight was added, removed or replaced"),
+    ("def after_step(self, model): model.append(nn.PReLU())", "5.weight was added, removed or replaced"),
+    ("def extra_state(self): return {'count': 3}", "lacks state_dict and load_state_dict"),
+    ("def loss(self, model, batch): return model(batch['inputs'])", r"of shape \[4, 2\]. Give one number"),
+    ("def loss(self, model, batch): return torch.tensor(1.0)", "depends on no trainable parameter"),
+]
+
+
+@pytest.mark.parametrize(("body", "message"), MISTAKES)
+def test_a_mistake_in_a_recipe_is_explained(lab, body, message):
+    with pytest.raises(InputError, match=message):
+        lab.alone(recipe=variant(lab, "toys.Noisy", body))
+
+
+def test_a_method_may_keep_its_result_under_its_own_name_or_be_a_function(lab, unbroken):
+    body = """
+        def __init__(self):
+            super().__init__()
+            self.predict = lambda model, batch: batch["index"]
+
+        def model(self):
+            self.model = super().model()
+            return self.model
+    """
+    run = lab.alone(recipe=variant(lab, "toys.Noisy", body))
+
+    assert run.metrics == unbroken.metrics
+    assert list(orchestrator.predict(run.path, in_process=True)) == list(range(10))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_samples_of_unequal_length_ask_for_a_collate(lab, workers):
+    recipe = variant(lab, "toys.Plain", "def dataset(self, split): return [torch.ones(n) for n in range(30)]")
+    with pytest.raises(InputError, match=r"json:\d+: The default collate.* that pads them\.$"):
+        lab.alone(recipe=recipe, data={"workers": workers})
+
+
+def test_samples_with_no_obvious_length_ask_for_sample_length(lab):
+    recipe = variant(lab, "toys.Plain", "def dataset(self, split): return [{'label': 1, 'text': 'a'}]")
+    with pytest.raises(InputError, match=r"cannot measure sample 0.* Give the recipe sample_length"):
+        lab.alone(recipe=recipe, batching=KINDS["dynamic"])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_in_the_dataset_names_the_sample(lab, workers):
+    body = """
+        def dataset(self, split):
+            samples = super().dataset(split)
+            return {i: samples[i] for i in range(len(samples)) if i != 37}
+    """
+    with pytest.raises(RunError, match=r'sample 37 of dataset\("train"\)'):
+        lab.alone(
+            recipe=variant(lab, "toys.Plain", body), data={"workers": workers}, recovery={"max_restarts": 0}
+        )
