@@ -56,6 +56,8 @@ class SampleReader:
         for index, sample in enumerate(samples):
             held_out = int((index + 1) * eval_data) > int(index * eval_data)
             splits.setdefault("eval" if held_out else "train", []).append(sample)
+        if eval_data and "eval" not in splits and len(samples) > 1:  # The share is under one sample.
+            splits["eval"] = [splits["train"].pop()]
         return splits
 
     def read(self, file: str) -> list[Sample]:

@@ -1,5 +1,6 @@
 """A memory-mapped file of token ids: a .npy array, or bare uint16 values as `array.tofile` writes them."""
 
+import math
 import uuid
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -73,6 +74,6 @@ class Windows(Dataset[torch.Tensor]):
                 f"params.eval_share is {eval_share}. Give a share such as 0.05, or 0 for no evaluation.",
                 setting="params.eval_share",
             )
-        cut = len(self) - int(len(self) * eval_share)
+        cut = max(len(self) - math.ceil(len(self) * eval_share), 1)
         parts = {"train": range(cut), "eval": range(cut, len(self))}
         return {name: Subset(self, indices) for name, indices in parts.items() if indices}
