@@ -81,7 +81,7 @@ def test_with_no_good_checkpoint_the_run_fails_and_does_not_start_over(stopped, 
 
 def test_a_finished_run_whose_end_is_damaged_trains_it_again(lab, unbroken):
     run = lab.alone()
-    DAMAGE["a bit in a tensor"](folder_of(run, 12))
+    DAMAGE["a truncated file"](folder_of(run, 12))
     assert torch.equal(run.weights()["0.weight"], unbroken.weights(8)["0.weight"])
     assert lab.cli("checkpoints", run.path, "--verify").returncode == 1
 

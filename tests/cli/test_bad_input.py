@@ -40,8 +40,8 @@ def refusal(lab, monkeypatch):
         (START + "recipe: toys.py:Plane", ["job.yaml:3:", "has no Plane", "It has Plain, Noisy"]),
         (START + "recipe: no_such.module:Plain", ["job.yaml:3:", "no_such.module"]),
         (PLAIN + "params:\n  smaples: 4", ["job.yaml:5:", "Did you mean params.samples?"]),
-        (START + "recipe: habits.py:Empty", ["job.yaml:3:", "is empty"]),
-        (START + "recipe: habits.py:Streamed", ["job.yaml:3:", "no len() and indexing"]),
+        (START + "recipe: quirks.py:Empty", ["job.yaml:3:", "is empty"]),
+        (START + "recipe: quirks.py:Streamed", ["job.yaml:3:", "no len() and indexing"]),
         (
             PLAIN + "ranks: 3\nbatching: {size: 8, splits: 2}",
             ["job.yaml:4:", "3 ranks", "batching.splits to 3"],

@@ -25,7 +25,7 @@ def test_json_is_one_object_even_if_the_recipe_prints(lab):
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
-    lab.job(recipe="habits.py:Chatty", ranks=2)
+    lab.job(recipe="quirks.py:Chatty", ranks=2)
     ranks = ask("plan", "run.json")["ranks"]
     assert [rank["rank"] for rank in ranks] == [0, 1]
     assert ranks[0]["tensors"]["0.weight"]["placement"] == "materialize"
@@ -54,7 +54,7 @@ def test_quick_commands_load_neither_ray_nor_torch(unbroken, words):
 
 
 def test_breakpoint_gives_a_working_pdb(lab):
-    run = lab.job(recipe="habits.py:Debugged")
+    run = lab.job(recipe="quirks.py:Debugged")
 
     done = lab.cli(
         "run", run.job, "--in-process", input="p answer * 100, self.context.step\nnext\ncontinue\n"
@@ -66,7 +66,7 @@ def test_breakpoint_gives_a_working_pdb(lab):
 
 
 def test_a_failure_exits_1_with_the_users_traceback_once(lab, ray_address):
-    run = lab.job(recipe="habits.py:Failing", backend="threads", ranks=2)
+    run = lab.job(recipe="quirks.py:Failing", backend="threads", ranks=2)
 
     done = lab.cli("run", run.job, "--address", ray_address)
 

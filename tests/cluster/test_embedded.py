@@ -12,7 +12,7 @@ import ray
 
 from tests.lab import assert_same_bits, is_alive
 
-# Loaded by every Python process below the command. It takes the place of Ray's lookups, so no request is made.
+# Loaded by every Python process below the command. It replaces Ray's lookups, so no request is made.
 STUBS = """
 import importlib.machinery, os, sys
 

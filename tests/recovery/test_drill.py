@@ -27,7 +27,7 @@ def test_every_seed_gives_faults_that_all_have_their_turn(steps):
 
 
 def test_a_sound_recipe_passes_and_its_run_is_not_touched(lab, ray_address):
-    run = lab.job(recipe="habits.py:Forgetful", params={"declares": True}, ranks=2, recovery=QUICK)
+    run = lab.job(recipe="quirks.py:Forgetful", params={"declares": True}, ranks=2, recovery=QUICK)
 
     done = lab.cli("drill", run.job, "--address", ray_address)
 
@@ -39,7 +39,7 @@ def test_a_sound_recipe_passes_and_its_run_is_not_touched(lab, ray_address):
 
 
 def test_forgotten_state_is_found(lab, ray_address):
-    run = lab.job(recipe="habits.py:Forgetful", backend="threads", recovery=QUICK)
+    run = lab.job(recipe="quirks.py:Forgetful", backend="threads", recovery=QUICK)
 
     done = lab.cli("drill", run.job, "--address", ray_address, "--seed", 3, "--json")
 

@@ -58,7 +58,7 @@ def test_a_short_freeze_costs_no_restart(lab, long_unbroken):
 
 @pytest.mark.parametrize("native", [False, True], ids=["in Python", "holding the GIL"])
 def test_a_stuck_rank_is_named_with_its_stack(lab, unbroken, native):
-    run = lab.job(recipe="habits.py:Stuck", params={"native": native}, ranks=2, recovery=QUICK).run()
+    run = lab.job(recipe="quirks.py:Stuck", params={"native": native}, ranks=2, recovery=QUICK).run()
 
     (failure,) = run.events("failure")
     assert failure.text.startswith("Rank 1")
@@ -68,7 +68,7 @@ def test_a_stuck_rank_is_named_with_its_stack(lab, unbroken, native):
 
 
 def test_a_slow_first_step_a_long_evaluation_and_a_slow_save_are_no_stall(lab):
-    run = lab.job(recipe="habits.py:Slow", params={"held_out": 64}, ranks=2, recovery=QUICK).run()
+    run = lab.job(recipe="quirks.py:Slow", params={"held_out": 64}, ranks=2, recovery=QUICK).run()
 
     assert (lab.folder / "slow start").exists()
     assert (lab.folder / "slow save").exists()
@@ -77,7 +77,7 @@ def test_a_slow_first_step_a_long_evaluation_and_a_slow_save_are_no_stall(lab):
 
 
 def test_a_crashed_ranks_last_words_are_in_the_logs(lab, unbroken):
-    run = lab.job(recipe="habits.py:Crashing", ranks=2).run()
+    run = lab.job(recipe="quirks.py:Crashing", ranks=2).run()
 
     assert "native last words" in run.logs
     assert_same_bits(run, unbroken)

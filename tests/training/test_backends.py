@@ -35,7 +35,7 @@ def plain_loop(steps):
 @pytest.mark.parametrize("cut", [{"kind": "fixed", "splits": 5}, {"kind": "micro-batch", "micro_size": 7}])
 def test_weights_and_lrs_match_a_plain_loop(train, cut):
     run = train(
-        recipe="habits.py:TwoGroups",
+        recipe="quirks.py:TwoGroups",
         seed=5,
         batching={"size": 24, "shuffle": False} | cut,
         optimizer={"clip_norm": 0.3},
@@ -78,11 +78,11 @@ def test_a_failed_attempt_is_restarted(train, unbroken):
 
 def test_a_recipes_error_is_shown_once_and_tried_twice(train, lab):
     with pytest.raises(orchestrator.RunError) as raised:
-        train(recipe="habits.py:Failing", recovery={"max_restarts": 10})
+        train(recipe="quirks.py:Failing", recovery={"max_restarts": 10})
 
     message = str(raised.value)
     assert message.count("Traceback") == message.count("ZeroDivisionError") == 1
-    assert f'File "{lab.folder / "habits.py"}"' in message
+    assert f'File "{lab.folder / "quirks.py"}"' in message
     assert "1 / (self.context.step - 5)" in message
     assert "orchestrator/" not in message
     status = orchestrator.status(lab.folder / "runs/run")
@@ -90,7 +90,7 @@ def test_a_recipes_error_is_shown_once_and_tried_twice(train, lab):
 
 
 def test_what_ranks_print_is_kept(train):
-    run = train(recipe="habits.py:Chatty")
+    run = train(recipe="quirks.py:Chatty")
 
     lines = [line.text for line in orchestrator.logs(run.path, rank=0)]
     assert lines == [f"rank 0 did step {step}" for step in range(1, 13)]

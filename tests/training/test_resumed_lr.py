@@ -46,7 +46,7 @@ SCHEDULES = {
 
 def slope_job(lab, schedule):
     return lab.job(
-        recipe="habits.py:Slope",
+        recipe="quirks.py:Slope",
         schedule=schedule,
         optimizer=None,
         evaluate=None,
@@ -90,7 +90,7 @@ def test_a_changed_schedule_applies_at_once_and_is_recorded(lab, capsys):
 
 def test_a_changed_lr_applies_without_a_schedule(lab):
     (lab.folder / "own.py").write_text(
-        "import habits\nclass Own(habits.Slope):\n    optimizer = lambda *_: None\n"
+        "import quirks\nclass Own(quirks.Slope):\n    optimizer = lambda *_: None\n"
     )
     run = lab.job(
         recipe="own.py:Own", schedule=None, evaluate=None, optimizer={"kind": "sgd", "lr": 0.5}, steps=4
