@@ -1,0 +1,19 @@
+"""What torchrun starts for each rank: `with_torchrun.py FOLDER`."""
+
+import sys
+from pathlib import Path
+
+import torch
+from work import train_with_ddp
+
+CHECKPOINT = Path(sys.argv[1], "checkpoint.pt")
+
+
+def save(state: dict) -> None:
+    if torch.distributed.get_rank() == 0:
+        torch.save(state, draft := CHECKPOINT.with_suffix(".draft"))
+        draft.replace(CHECKPOINT)
+
+
+torch.distributed.init_process_group("gloo")
+train_with_ddp(torch.load(CHECKPOINT) if CHECKPOINT.exists() else None, save)

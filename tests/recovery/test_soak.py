@@ -1,0 +1,82 @@
+"""A hundred seeded faults in one run: `make soak`. SOAK_SEED chooses them."""
+
+import os
+import random
+import statistics
+from collections import Counter
+
+import psutil
+import pytest
+
+from orchestrator.rank.faults import Fault
+from tests.lab import assert_same_bits
+
+FAULTS, STEPS_EACH, RANKS = 100, 6, 3
+PHASES = ["forward", "reduce", "update", "stage", "write", "written", "evaluate", "heal", "between"]
+
+MEASURING = """
+import os, psutil, toys
+class Measuring(toys.Noisy):
+    def after_step(self, model):
+        process = psutil.Process()
+        with open("usage", "a") as file:
+            controller = psutil.Process({controller})
+            for who, it in (("rank", process), ("controller", controller)):
+                print(who, it.pid, self.context.step, it.memory_info().rss, it.num_fds(), file=file)
+"""
+
+
+def choose(chance):
+    """Rank 0 is spared in the first 60, so that one process lives long enough to show a leak."""
+    for n in range(FAULTS):
+        step, victims = 1 + n * STEPS_EACH, range(n < 60, RANKS)
+        action = chance.choices(
+            ["kill", "several", "freeze", "raise", "terminate", "resize"], [8, 2, 2, 2, 2, 1]
+        )[0]
+        if action == "resize":
+            yield Fault(action="resize", step=step, resize_to=chance.choice([1, 2, 4]))
+            yield Fault(action="resize", step=step + 4, resize_to=RANKS)
+            continue
+        if action == "several":
+            several = tuple(sorted(chance.sample(victims, chance.randint(2, len(victims)))))
+            yield Fault(action="kill", step=step, phase=chance.choice(["reduce", "update"]), rank=several)
+        else:
+            phase, rank = chance.choice(PHASES[:3] if action == "raise" else PHASES), chance.choice(victims)
+            if phase == "heal":  # It takes a first death to bring healing about.
+                yield Fault(action="kill", step=step, phase="reduce", rank=RANKS - 1)
+            yield Fault(action=action, step=step, phase=phase, rank=rank)
+        yield Fault(action="muster", step=step + 4)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+def test_a_hundred_faults(lab, ray_address):
+    seed = int(os.environ.get("SOAK_SEED", 0))
+    faults = list(choose(random.Random(seed)))
+    (lab.folder / "measuring.py").write_text(MEASURING.format(controller=os.getpid()))
+    settings = {"steps": (FAULTS + 2) * STEPS_EACH, "checkpoint": {"every": 3}, "evaluate": {"every": 3}}
+    recovery = {"max_restarts": 1000, "heartbeat_timeout": "3s"}
+    reference = lab.alone(**settings)
+
+    run = lab.job(recipe="measuring.py:Measuring", ranks=RANKS, recovery=recovery, **settings).run(*faults)
+
+    assert_same_bits(run, reference)
+    assert not run.status.caveats
+    assert not [child for child in psutil.Process().children(recursive=True) if "_Rank" in child.name()]
+    print(f"\nseed {seed}:", dict(Counter(fault.action for fault in faults if fault.action != "muster")))
+    recoveries = [event.facts for event in run.events("recovered")]
+    print(f"{len(run.events('failure'))} ranks lost, {len(run.events('attempt'))} attempts,", end=" ")
+    print(f"{sum(facts['redone'] for facts in recoveries)} steps redone")
+    rows = [line.split() for line in (lab.folder / "usage").read_text().splitlines()]
+    for who in ("controller", "rank"):
+        oldest = Counter(pid for name, pid, *_ in rows if name == who).most_common(1)[0][0]
+        usage = [(int(rss) / 2**20, int(fds)) for _, pid, _, rss, fds in rows if pid == oldest]
+        tenth = len(usage) // 10
+        (mib, fds), (last_mib, last_fds) = (
+            map(statistics.median, zip(*part, strict=True))
+            for part in (usage[tenth : 2 * tenth], usage[-tenth:])
+        )
+        print(f"{who}: {mib:.0f} to {last_mib:.0f} MiB, {fds:.0f} to {last_fds:.0f} descriptors")
+        assert len(usage) > 50 * STEPS_EACH
+        assert last_mib < mib + 16
+        assert last_fds <= fds + 2
