@@ -60,9 +60,12 @@ def _per_sample(result: Any, samples: int) -> list[Any]:
 
 
 def _to_json(output: Any) -> str:
+    try:
+        text = json.dumps(output, default=_plain)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"predict() gave what JSON cannot hold: {error}.", setting="recipe") from None
     # JSON has no NaN or infinity, so a second pass turns them into null.
-    cleaned = json.loads(json.dumps(output, default=_plain), parse_constant=lambda _: None)
-    return json.dumps(cleaned)
+    return json.dumps(json.loads(text, parse_constant=lambda _: None))
 
 
 def _plain(value: Any) -> Any:

@@ -73,16 +73,17 @@ class Loader:
 
     def _prefetch(self, portions: Iterable[Portion]) -> None:
         self._queue.portions = portions
-        self._processes = self._processes or DataLoader(
-            self._kitchen,
-            batch_size=None,
-            sampler=self._queue,
-            collate_fn=lambda batch: batch,
-            num_workers=self._ingredients.job.data.workers,
-            persistent_workers=True,
-            multiprocessing_context="fork",  # A recipe need not survive pickling.
-            worker_init_fn=_die_with_parent,
-        )
+        if self._processes is None:
+            self._processes = DataLoader(
+                self._kitchen,
+                batch_size=None,
+                sampler=self._queue,
+                collate_fn=lambda batch: batch,
+                num_workers=self._ingredients.job.data.workers,
+                persistent_workers=True,
+                multiprocessing_context="fork",  # A recipe need not survive pickling.
+                worker_init_fn=_die_with_parent,
+            )
         self._batches = iter(self._processes)
 
 

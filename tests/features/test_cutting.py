@@ -69,7 +69,8 @@ def test_a_step_with_no_weight_changes_nothing(lab):
 
 @pytest.mark.parametrize("kind", ["none", "dynamic", "adaptive"])
 def test_same_bits_across_stops_and_resizes(lab, ray_address, kind):
-    job = {"recipe": RECIPE, "params": {"dropout": 0.2}, "steps": 40, "batching": KINDS[kind]}
+    batching = KINDS[kind] | ({"size": 3, "micro_size": 1} if kind == "adaptive" else {})
+    job = {"recipe": RECIPE, "params": {"dropout": 0.5}, "steps": 40, "batching": batching}
     job |= {"checkpoint": None, "evaluate": {"every": 10}}
     alone = lab.alone(**job)
     run = lab.job(ranks=3, backend="threads", **job).run(resize(3, 2), stop(22))
@@ -78,7 +79,7 @@ def test_same_bits_across_stops_and_resizes(lab, ray_address, kind):
     assert [event.facts["ranks"] for event in run.events("attempt")] == [3, 2, 3]
     assert_same_bits(run, alone)
     assert_same_bits(interrupted(lab.job("stopped", **job), 1, 9, 17), alone)
-    assert kind != "adaptive" or max(column(run, "samples")) > 6
+    assert kind != "adaptive" or column(run, "samples")[21] > 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -106,7 +107,7 @@ def test_a_sample_over_the_budget_is_named(lab):
 @pytest.mark.parametrize("kind", ["dynamic", "adaptive"])
 def test_loader_processes_change_no_bits(lab, kind):
     job = {"recipe": "sequences.py:Curriculum", "steps": 24, "batching": KINDS[kind], "checkpoint": None}
-    run = interrupted(lab.job(data={"workers": 2}, **job), 4)
+    run = interrupted(lab.job(data={"workers": 2}, recovery={"max_restarts": 0}, **job), 4)
     assert_same_bits(run, lab.alone(**job))
 
 

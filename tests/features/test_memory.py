@@ -23,15 +23,15 @@ def test_ten_billion_samples_take_no_more_memory_than_ten_thousand(lab, kind):
 
 @pytest.mark.parametrize(("kind", "workers"), [("dynamic", 0), ("adaptive", 1)])
 def test_nothing_is_kept_for_each_step(lab, kind, workers):
-    """The controller shares this process, so it is counted too. The steps differ by 1,200."""
+    """The controller shares this process, so it is counted too."""
     run = lab.alone(
         **JOB,
-        params={"samples": 10**10, "probes": [400, 1600]},
-        steps=1600,
+        params={"samples": 10**10, "probes": [300, 900]},
+        steps=900,
         batching=KINDS[kind] | ({"splits": 1} if kind == "dynamic" else {"size": 4, "max_size": 4}),
         checkpoint={"every": 100},
         data={"workers": workers},
     )
 
     early, late = column(run, "blocks")
-    assert late - early < 1200
+    assert late - early < 900 - 300

@@ -23,7 +23,7 @@ class Virtual:
 
 class Endless(Recipe):
     def __init__(self, samples, probes):
-        self.samples, self.probes = samples, probes
+        self.samples, self.probes = samples, set(probes)
 
     def model(self):
         return nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), nn.Linear(64, 1))
@@ -34,6 +34,7 @@ class Endless(Recipe):
     def loss(self, model, batch):
         metrics = {"place": batch.mean()}
         if self.context.step + 1 in self.probes:
+            self.probes.remove(self.context.step + 1)
             gc.collect()
             metrics |= {"blocks": sys.getallocatedblocks(), "resident": psutil.Process().memory_info().rss}
         return Loss(model(batch.view(-1, 4).repeat(2, 1)).square().mean(), metrics=metrics)
