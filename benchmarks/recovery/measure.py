@@ -19,7 +19,10 @@ import psutil
 from work import RANKS, SAVE_EVERY
 
 HERE = Path(__file__).parent
-TORCHRUN = "--nproc-per-node 2 --max-restarts 1000 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+TORCHRUN = (
+    "--nproc-per-node 2 --max-restarts 1000 "
+    "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+)
 COMMANDS = {
     "orchestrator": ["-m", "orchestrator", "run", HERE / "job.yaml", "--storage"],
     "torchrun": ["-m", "torch.distributed.run", *TORCHRUN.split(), HERE / "with_torchrun.py"],
@@ -118,9 +121,7 @@ def steps_per_second(run: Watched, seconds: int, *, kills: bool) -> tuple[float,
 @click.option("--kills", default=4, show_default=True, help="Single kills, of each rank in turn.")
 @click.option("--seconds", default=180, show_default=True, help="How long to go on with a kill every 15 s.")
 def main(systems: tuple[str, ...], kills: int, seconds: int) -> None:
-    print(
-        "| System | Kill to new progress | Over the first | Steps redone | Steps/s | Under kills | Share | Kills |"
-    )
+    print("| System | Kill to progress | Ratio | Redone | Steps/s | Under kills | Share | Kills |")
     first_s = None
     for system in systems or COMMANDS:
         with started(system) as run:
@@ -131,8 +132,9 @@ def main(systems: tuple[str, ...], kills: int, seconds: int) -> None:
         outage_s = statistics.median(outages)
         first_s = first_s or outage_s
         print(
-            f"| {system} | {outage_s:.2f} s ({min(outages):.2f} to {max(outages):.2f}) | {outage_s / first_s:.0f} x "
-            f"| {max(redone)} | {calm:.1f} | {stormy:.1f} | {stormy / calm:.0%} | {landed} |",
+            f"| {system} | {outage_s:.2f} s ({min(outages):.2f} to {max(outages):.2f}) "
+            f"| {outage_s / first_s:.0f} | {max(redone)} | {calm:.1f} "
+            f"| {stormy:.1f} | {stormy / calm:.0%} | {landed} |",
             flush=True,
         )
 

@@ -202,6 +202,9 @@ class Controller:
             self._end_attempt()
 
     def _fail_together(self, text: str) -> State:
+        if self._ending:  # They cannot even save together. Any one of them can, alone.
+            for worker in sorted(self._crew.members, key=lambda worker: not worker.holds_state)[1:]:
+                self._crew.dismiss(worker)
         self._judge(Failure(text, hired_at=self._crew.now, step=self._journal.status.step), rank=None)
         self._end_attempt()
         return self._state

@@ -71,7 +71,7 @@ class Crew:
         self.attempt = 0
         self._workers: dict[int, Worker] = {}
         self._numbers = count(1)
-        self._checked_at = 0.0
+        self._checked_at = self._formed_at = 0.0
 
     @property
     def now(self) -> float:
@@ -84,7 +84,8 @@ class Crew:
 
     @property
     def is_deadlocked(self) -> bool:
-        return is_deadlocked([vitals for worker in self.members if (vitals := worker.vitals)], self._policy)
+        ranks = [vitals for worker in self.members if (vitals := worker.vitals)]
+        return is_deadlocked(ranks, self._formed_at, self._policy)
 
     def hire(self, wanted: int) -> None:
         """Up to `wanted` in all. Those that do not fit wait in Ray's queue, holding nothing."""
@@ -108,6 +109,7 @@ class Crew:
     def form(self, members: Sequence[Worker]) -> None:
         """Begins the next attempt."""
         self.members, self.attempt = members, self.attempt + 1
+        self._formed_at = self.now
         self.hub.acknowledge(0)
 
     def name_ranks(self) -> None:

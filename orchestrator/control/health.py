@@ -30,8 +30,13 @@ def diagnose(vitals: Vitals, now: float, policy: Recovery) -> Literal["silent", 
     return None
 
 
-def is_deadlocked(ranks: Sequence[Vitals], policy: Recovery) -> bool:
-    """Whether every rank has long been waiting for the others, as when the network between them is cut."""
+def is_deadlocked(ranks: Sequence[Vitals], formed_at: float, policy: Recovery) -> bool:
+    """Whether every rank has long been waiting for the others, as when the network between them is cut.
+
+    Waiting from before the attempt was formed does not count.
+    """
     return bool(ranks) and all(
-        rank.beat.doing == "waiting for peers" and rank.beat.for_s > policy.stall_timeout_s for rank in ranks
+        rank.beat.doing == "waiting for peers"
+        and min(rank.beat.for_s, rank.beat_at - formed_at) > policy.stall_timeout_s
+        for rank in ranks
     )
