@@ -28,7 +28,9 @@ class FineTune(Recipe):
 
     def model(self) -> torch.nn.Module:
         model = AutoModelForCausalLM.from_pretrained(self.name, **self.model_kwargs)
-        return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **self.lora)) if self.lora else model
+        if self.lora is None:
+            return model
+        return get_peft_model(model, LoraConfig(**{"task_type": "CAUSAL_LM"} | self.lora))
 
     def dataset(self, split: str) -> list[Sample] | None:
         return self.splits.get(split)
@@ -42,7 +44,7 @@ class FineTune(Recipe):
         return Loss(model(**batch, use_cache=False).loss, weight=predicted)
 
     def export(self, model: Any, directory: Path) -> None:
-        if self.lora:
+        if self.lora is not None:
             model.save_pretrained(directory / "adapter")
             model = model.float().merge_and_unload()  # A 16-bit weight would round the adapter away.
         model.save_pretrained(directory)
