@@ -22,7 +22,7 @@ Warn = Callable[[str], None]
 
 
 def to_start(file: JobFile) -> Mandate:
-    code = take_snapshot(file.folder, file.job.recipe)
+    code = take_snapshot(file.folder, file.job)
     return Mandate(file.job, file.folder, code, _first_weights(file))
 
 
@@ -31,7 +31,7 @@ def to_run(file: JobFile, run: RunFolder, warn: Warn) -> Mandate:
     saves = _saved_so_far(run, warn)
     if not saves:
         return to_start(file)
-    previous, code = last_launch(run), take_snapshot(file.folder, file.job.recipe)
+    previous, code = last_launch(run), take_snapshot(file.folder, file.job)
     changes = compare_jobs(previous.job, file.job)
     _refuse_learning_changes(run, [c for c in changes if c.effect != "none" and c.setting != "name"])
     notices = _describe(changes)

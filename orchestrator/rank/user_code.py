@@ -54,7 +54,7 @@ class UserCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # Its stubs
 
     def recipe_class(self) -> type[Recipe]:
         """Checked against the job's `params` too."""
-        where, _, name = self._job.recipe.rpartition(":")
+        where, _, name = str(self._job.recipe).rpartition(":")
         module = self._run_file(self._recipe_path) if self._recipe_path else _import_module(where)
         recipes: dict[str, type[Recipe]] = {
             key: value for key, value in vars(module).items() if _is_recipe(value)

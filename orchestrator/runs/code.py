@@ -7,6 +7,7 @@ from pathlib import Path
 import xxhash
 
 from orchestrator.errors import InputError
+from orchestrator.spec import Job
 from orchestrator.value import Value
 
 _MOST_BYTES = 64 * 2**20
@@ -25,20 +26,20 @@ class Code(Value):
         return [name for name, source in old.files.items() if self.files.get(name) != source]
 
 
-def recipe_file(recipe: str) -> str | None:
+def recipe_file(recipe: str | None) -> str | None:
     """The file in `path.py:Class`, or None for `package.module:Class`."""
-    module = recipe.rpartition(":")[0]
+    module = (recipe or "").rpartition(":")[0]
     return module if module.endswith(".py") else None
 
 
-def take_snapshot(folder: Path, recipe: str) -> Code:
+def take_snapshot(folder: Path, job: Job) -> Code:
     """Reads the Python files below the job's folder, and below the recipe's if that lies elsewhere."""
     roots = [folder]
-    if file := recipe_file(recipe):
+    if file := recipe_file(job.recipe):
         path = Path(os.path.normpath(folder / file))
         if not path.is_file():
             raise InputError(
-                f"recipe is {recipe}, but there is no file {path}. Paths start from the job file's folder.",
+                f"recipe is {job.recipe}, but there is no file {path}. Paths start from the job file's folder.",
                 setting="recipe",
             )
         roots.append(path.parent)

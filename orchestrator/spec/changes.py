@@ -12,6 +12,7 @@ Effect = Literal["none", "learning", "forbidden"]
 # The longest matching name decides.
 _EFFECTS: dict[str, Effect] = {
     "name": "forbidden",
+    "command": "learning",
     "recipe": "learning",
     "params": "learning",
     "seed": "forbidden",
@@ -19,6 +20,7 @@ _EFFECTS: dict[str, Effect] = {
     "steps": "learning",
     "backend": "none",
     "ranks": "none",
+    "ranks_per_node": "none",
     "resources": "none",
     "batching": "learning",
     "batching.kind": "forbidden",

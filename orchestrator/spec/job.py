@@ -104,6 +104,7 @@ class Recovery(Section):
     heartbeat_timeout: Seconds = 10.0
     stall_timeout: Seconds = 600.0
     refill_after: Seconds = 600.0
+    stop_grace: Seconds = 30.0
 
     @property
     def heartbeat_timeout_s(self) -> float:
@@ -112,6 +113,10 @@ class Recovery(Section):
     @property
     def stall_timeout_s(self) -> float:
         return self.stall_timeout
+
+    @property
+    def stop_grace_s(self) -> float:
+        return self.stop_grace
 
     @property
     def refill_after_s(self) -> float:
@@ -145,6 +150,18 @@ def _read_variable(value: object) -> str:
     return str(value)
 
 
+def _read_command(value: object) -> object:
+    """A line for the shell, or a list of words that no shell reads."""
+    words = value if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return None
+    if not all(isinstance(word, str | int | float) and "\0" not in str(word) for word in words):
+        raise ValueError("must be a line such as python train.py, or a list of its words.")
+    if not words or not str(words[0]).strip():
+        raise ValueError("must name a program, as in python train.py.")
+    return tuple(map(str, words)) if words is value else str(value)
+
+
 def _read_exact(value: object) -> object:
     try:
         return read_flag(value)
@@ -159,6 +176,23 @@ def _read_step_marker(value: object) -> StepMarkerLocation:
         return read_choice(value, StepMarkerLocation)
 
 
+_FOR_RECIPES = (
+    *(
+        "recipe",
+        "params",
+        "seed",
+        "epochs",
+        "steps",
+        "batching",
+        "data",
+        "optimizer",
+        "schedule",
+        "precision",
+    ),
+    *("compile", "exact", "init_from", "parallel", "checkpoint", "evaluate"),
+)
+
+_Command = Annotated[str | tuple[str, ...] | None, BeforeValidator(_read_command)]
 _Param = Annotated[Any, BeforeValidator(_read_param)]
 _VariableName = Annotated[str, BeforeValidator(_read_variable_name)]
 _Variable = Annotated[str, BeforeValidator(_read_variable)]
@@ -172,13 +206,15 @@ class Job(Section):
     """What a job file asks for. docs/job-file.md describes every setting."""
 
     name: Text = Field(description="Name the run, as in name: digits.")
-    recipe: Text = Field(description="Name the recipe's class, as in recipe: recipe.py:Digits.")
+    command: _Command = None
+    recipe: Text | None = Field(default=None, validate_default=True)
     params: dict[Text, _Param] = Field(default_factory=dict)
     seed: Index = 0
     epochs: Count | None = None
     steps: Count | None = Field(default=None, validate_default=True)
     backend: _Backend = TrainingSchedulerBackend.PROCESSES
     ranks: Ranks = Field(default_factory=Ranks)
+    ranks_per_node: Count | None = None
     resources: Resources = Field(default_factory=Resources)
     batching: WrittenBatching = Field(default_factory=FixedBatching)
     data: Data = Field(default_factory=Data)
@@ -199,16 +235,49 @@ class Job(Section):
     storage: Text = "runs"
 
     # Known only so that they are refused for what they are. They are never stored.
-    command: Any = Field(default=None, exclude=True, repr=False)
     loggers: Any = Field(default=None, exclude=True, repr=False)
     profile: Any = Field(default=None, exclude=True, repr=False)
-    ranks_per_node: Any = Field(default=None, exclude=True, repr=False)
 
     @field_validator("*")
     @classmethod
     def _built(cls, value: Any, info: ValidationInfo) -> Any:
         refuse_unbuilt(str(info.field_name), value)
         return None if cls.model_fields[str(info.field_name)].exclude else value
+
+    @field_validator(*_FOR_RECIPES)
+    @classmethod
+    def _not_with_a_command(cls, value: Any, info: ValidationInfo) -> Any:
+        default = cls.model_fields[str(info.field_name)].get_default(call_default_factory=True)
+        if info.data.get("command") and value != default:
+            raise ValueError(
+                "that is for recipes, and this job has a command, which does that itself. Remove one."
+            )
+        return value
+
+    @field_validator("recovery")
+    @classmethod
+    def _timeouts_apply(cls, value: Recovery, info: ValidationInfo) -> Recovery:
+        if info.data.get("command") and value.stall_timeout != Recovery().stall_timeout:
+            raise ValueError("a command reports no steps, so stall_timeout cannot apply. Remove it.")
+        if info.data.get("recipe") and value.stop_grace != Recovery().stop_grace:
+            raise ValueError(
+                "stop_grace is for commands. A recipe gets as long as its save takes. Remove it."
+            )
+        return value
+
+    @field_validator("ranks_per_node")
+    @classmethod
+    def _fills_whole_nodes(cls, value: int | None, info: ValidationInfo) -> int | None:
+        if value and (ranks := info.data.get("ranks")) and (ranks.min % value or ranks.max % value):
+            raise ValueError(f"must divide ranks, which is {ranks.min if ranks.min % value else ranks.max}.")
+        return value
+
+    @field_validator("secrets")
+    @classmethod
+    def _not_saved(cls, value: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if both := next((name for name in value if name in info.data.get("env", ())), None):
+            raise ValueError(f"{both} is also under env, which is saved with the run. Remove it there.")
+        return value
 
     @field_validator("name")
     @classmethod
@@ -224,7 +293,11 @@ class Job(Section):
 
     @field_validator("recipe")
     @classmethod
-    def _names_a_class(cls, value: str) -> str:
+    def _names_a_class(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value is None:
+            if info.data.get("command", True) is None:
+                raise Missing("Name the recipe's class, as in recipe: recipe.py:Digits, or give a command.")
+            return None
         where, _, name = value.rpartition(":")
         if not where or not all(part.isidentifier() for part in name.split(".")):
             raise ValueError("must be file.py:Class or package.module:Class.")
@@ -235,6 +308,6 @@ class Job(Section):
     def _one_length(cls, value: int | None, info: ValidationInfo) -> int | None:
         if value is not None and info.data.get("epochs") is not None:
             raise ValueError(f"epochs is also given, as {info.data['epochs']}. Keep one of them.")
-        if value is None and info.data.get("epochs", True) is None:
+        if value is None and info.data.get("epochs", True) is None and info.data.get("command", True) is None:
             raise Missing("Say how long to train, as in steps: 300 or epochs: 3.")
         return value

@@ -5,16 +5,11 @@ from typing import Any
 
 # Setting: (whether a value asks for what is missing, the remedy).
 UNBUILT: dict[str, tuple[Callable[[Any], object], str]] = {
-    "command": (bool, "Give a recipe."),
     "exact": (lambda exact: exact is False, "Use auto or true."),
     "loggers": (bool, "Remove it; `orchestrator metrics` reads a run's metrics."),
     "parallel": (lambda it: it != type(it)(), "Remove it; every rank holds the whole model."),
     "profile": (bool, "Remove it."),
-    "ranks_per_node": (bool, "Remove it."),
-    "runtime": (lambda it: it != type(it)(), "Install what the recipe needs beforehand."),
-    "secrets": (bool, "Remove it."),
     "step_marker": (lambda marker: "while-loop" in str(marker), "Use entry or none."),
-    "storage": (lambda storage: "://" in storage, "Give a folder."),
 }
 
 

@@ -80,17 +80,12 @@ def test_a_bad_value_gets_one_line_with_its_place_and_remedy(refusal, text, mess
 @pytest.mark.parametrize(
     "text",
     [
-        "command: python train.py",
         "exact: false",
         "parallel: {tensor: 2}",
-        "runtime: {pip: [timm]}",
-        "secrets: [HF_TOKEN]",
         "step_marker: top-level-while-loop",
         "step_marker: 3",
-        "storage: s3://bucket/runs",
         "loggers: [tensorboard]",
         "profile: true",
-        "ranks_per_node: 8",
     ],
 )
 def test_an_unbuilt_setting_is_refused(refusal, text):
