@@ -118,7 +118,7 @@ def test_setup_sees_the_first_weights_and_may_keep_a_module_in_eval_mode(lab):
 def test_a_buffer_that_is_assigned_a_view_of_a_weight_leaves_the_weight_alone(lab):
     body = """
         def setup(self, model):
-            model.register_buffer("last", torch.zeros(1, 16))
+            model.register_buffer("last", torch.ones(1, 16))
 
         def loss(self, model, batch):
             model.last = model.weight.detach()

@@ -90,7 +90,7 @@ def test_a_compiled_model_learns_the_same_and_keeps_its_names_and_bits(lab):
                     return super().forward(inputs).tanh() + 100 * (torch.compiler.is_compiling() != COMPILED)
 
             COMPILED = self.held_out == 4
-            return Telling(6, 2)
+            return nn.Sequential(Telling(6, 2))
 
         def dataset(self, split):
             return super().dataset(split) if split == "train" else None
