@@ -81,25 +81,44 @@ def test_the_scale_doubles_after_clean_steps_counted_across_a_resume(lab, monkey
     assert column(interrupted(lab.job(**job), 3), "loss_scale") == [2**16] * 5 + [2**17] * 2
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on the CPU")
-def test_a_compiled_model_learns_the_same_and_keeps_its_names_and_bits(lab):
-    body = """
-        def model(self):
-            class Telling(nn.Linear):
-                def forward(self, inputs):
-                    return super().forward(inputs).tanh() + 100 * (torch.compiler.is_compiling() != COMPILED)
+class Telling(torch.nn.Linear):
+    """It outlives a run, as a library's model does. Its outputs are far off if it is run the wrong way."""
 
-            COMPILED = self.held_out == 4
-            return nn.Sequential(Telling(6, 2))
+    def __init__(self, compiled, spare):
+        super().__init__(6, 2)
+        self.compiled, self.spare = compiled, spare
+
+    def forward(self, inputs):
+        return (
+            super().forward(inputs).tanh()
+            + 100 * (torch.compiler.is_compiling() != self.compiled) * self.spare
+        )
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on the CPU")
+def test_a_compiled_model_learns_the_same_and_keeps_its_names_and_bits(lab, monkeypatch):
+    """`spare` differs, so the second run needs a compilation of its own, which the first must not use up."""
+    monkeypatch.setattr(torch.nn, "Telling", Telling, raising=False)
+    body = """
+        def __init__(self, compiled, spare):
+            super().__init__()
+            self.arguments = compiled, spare
+
+        def model(self):
+            return nn.Telling(*self.arguments)
 
         def dataset(self, split):
             return super().dataset(split) if split == "train" else None
     """
-    job = {"recipe": variant(lab, "toys.Plain", body), "evaluate": None}
-    compiled = job | {"compile": True, "params": {"held_out": 4}}
-    # A worker that has served many runs is as near to the limit as this.
-    with torch._dynamo.config.patch(recompile_limit=1):
-        run, alone = interrupted(lab.job(**compiled), 7), lab.alone(**compiled)
+    recipe = variant(lab, "toys.Plain", body)
+
+    def job(compiled, spare):
+        params = {"compiled": compiled, "spare": spare}
+        return {"recipe": recipe, "evaluate": None, "compile": compiled, "params": params}
+
+    # A rank is another thread, which would not see torch's own patch().
+    monkeypatch.setattr(torch._dynamo.config._config["recompile_limit"], "default", 1)
+    run, alone = interrupted(lab.job(**job(True, 1)), 7), lab.alone(**job(True, 2))
 
     assert_same_bits(run, alone)
-    torch.testing.assert_close(run.weights(), lab.alone("eager", **job).weights())
+    torch.testing.assert_close(run.weights(), lab.alone("eager", **job(False, 1)).weights())
