@@ -1,8 +1,9 @@
-"""Names a process so that it is never mistaken for a later one with the same pid."""
+"""A process's identity, which a later one with the same pid does not share, and its environment."""
 
 import contextlib
 import os
 import socket
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Self
@@ -48,6 +49,18 @@ class ProcessId(Value):
             if abs(_started_s(process) - self.started_s) < 2 and process.status() != psutil.STATUS_ZOMBIE:
                 return process
         return None
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _started_s(process: psutil.Process) -> float:

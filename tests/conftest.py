@@ -24,6 +24,14 @@ def ray_address():
         yield ray.get_runtime_context().gcs_address
 
 
+@pytest.fixture
+def nodes(ray_address):
+    from tests.nodes import Nodes
+
+    with contextlib.closing(Nodes(ray_address)) as nodes:
+        yield nodes
+
+
 @pytest.fixture(scope="session")
 def unbroken(tmp_path_factory):
     """The usual job, run with nothing happening to it."""

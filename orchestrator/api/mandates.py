@@ -29,7 +29,7 @@ def to_start(file: JobFile) -> Mandate:
 def to_run(file: JobFile, run: RunFolder, warn: Warn) -> Mandate:
     """With the code as it is now. A run that never saved starts over, under whatever the job says."""
     saves = _saved_so_far(run, warn)
-    if not saves:
+    if not saves and not _script_has_run(run):
         return to_start(file)
     previous, code = last_launch(run), take_snapshot(file.folder, file.job)
     changes = compare_jobs(previous.job, file.job)
@@ -51,7 +51,7 @@ def to_resume(file: JobFile, run: RunFolder, from_step: int | str | None, warn: 
         _refuse_on_resume(change, file, saves)
     source = first_weights_again(file, warn) if saves else _first_weights(file)
     mandate = Mandate(file.job, file.folder, code, source, notices=tuple(_describe(changes)))
-    return _going_on(mandate, run, saves) if saves else mandate
+    return _going_on(mandate, run, saves) if saves or previous.job.command else mandate
 
 
 def is_finished(run: RunFolder, mandate: Mandate) -> bool:
@@ -61,6 +61,8 @@ def is_finished(run: RunFolder, mandate: Mandate) -> bool:
         return False
     if any(change.effect != "none" for change in compare_jobs(previous.job, mandate.job)):
         return False
+    if mandate.job.command:
+        return True
     newest = mandate.checkpoints[-1]
     return newest.step == status.step and find_damage(run.store, newest) is None
 
@@ -103,6 +105,12 @@ def _saved_so_far(run: RunFolder, warn: Warn) -> list[SaveId]:
     return saves
 
 
+def _script_has_run(run: RunFolder) -> bool:
+    """A script keeps its own checkpoints, so it is taken to have some unless it failed."""
+    status, last = run.status(), run.last_launch()
+    return bool(status and last and last[1].job.command and status.state != "failed")
+
+
 def _going_on(mandate: Mandate, run: RunFolder, saves: Sequence[SaveId]) -> Mandate:
     launches = filter(None, map(run.launch, {save.owner for save in saves}))
     return dataclasses.replace(
@@ -132,6 +140,8 @@ def _refuse_learning_changes(run: RunFolder, changes: Sequence[Change]) -> None:
 def _refuse_on_resume(change: Change, file: JobFile, saves: Sequence[SaveId]) -> None:
     if change.setting in ("name", "storage"):
         problem = "A run stays in its folder, which you can move while it is stopped."
+    elif change.setting == "command" and None in (change.old, change.new):
+        problem = "A script and a recipe cannot take each other's state. Start a new run."
     elif not saves:
         return
     elif change.effect == "forbidden":

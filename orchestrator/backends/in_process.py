@@ -22,6 +22,9 @@ class InProcess:
     def fits_now(self, ranks: int) -> bool:
         return ranks <= 1
 
+    def end_turn(self) -> None:
+        pass
+
     def start(self, ticket: Ticket) -> None:
         thread = threading.Thread(target=serve, args=(ticket, "this process"), name="rank", daemon=True)
         self._threads[ticket.worker] = thread

@@ -13,6 +13,7 @@ class Room:
 
     ranks: int
     description: str  # What a rank needs, beside what the nodes have.
+    nodes: tuple[str, ...] = ()  # Those that could hold a rank.
     draining: frozenset[str] = frozenset()  # Nodes that are about to go.
 
 
@@ -34,7 +35,13 @@ class Backend(Protocol):
     def room(self) -> Room: ...
 
     def fits_now(self, ranks: int) -> bool:
-        """Whether so many could start together. Asking holds nothing, and shows an autoscaler the demand."""
+        """Whether so many could start together. Asking holds nothing, and shows an autoscaler the demand.
+
+        After a yes, other jobs hold back until `end_turn`.
+        """
+
+    def end_turn(self) -> None:
+        """The workers that `fits_now` made room for have their places, or want none."""
 
     def start(self, ticket: Ticket) -> None:
         """The worker runs `serve(ticket, node)` once there is room for it, which may be never."""

@@ -10,6 +10,7 @@ from ray._private.accelerators import tpu
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+from ray.experimental import internal_kv
 
 
 def start_node(**settings: Any) -> str:
@@ -44,6 +45,27 @@ def reload_token() -> None:
     """Ray remembers the first token that it reads in a process."""
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
+
+
+class SharedValue:
+    """One key in the cluster's own store, which every driver sees."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def get(self) -> bytes | None:
+        value: bytes | None = internal_kv._internal_kv_get(self._key)
+        return value
+
+    def claim(self, value: bytes) -> bool:
+        """Sets it only if it is not set."""
+        return not internal_kv._internal_kv_put(self._key, value, overwrite=False)
+
+    def set(self, value: bytes) -> None:
+        internal_kv._internal_kv_put(self._key, value)
+
+    def delete(self) -> None:
+        internal_kv._internal_kv_del(self._key)
 
 
 def draining_nodes() -> frozenset[str]:

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Mapping
 
 import ray
-from ray.util.placement_group import PlacementGroup
 
 from orchestrator.backends.interface import Room
 from orchestrator.backends.ray_private import draining_nodes
@@ -35,33 +34,17 @@ def ranks_on(node: Mapping[str, float], bundle: Mapping[str, float]) -> int:
 class RoomWatch:
     """Looks from a thread of its own, because Ray's calls block while its head is unreachable."""
 
-    def __init__(self, bundle: dict[str, float]) -> None:
+    def __init__(self, bundle: dict[str, float], per_node: int | None) -> None:
         self._bundle = bundle
-        self._probe: PlacementGroup | None = None
+        self._per_node = per_node
         self._closed = threading.Event()
         self.room = self._look()
         self._thread = threading.Thread(target=self._watch, name="room", daemon=True)
         self._thread.start()
 
-    def fits_now(self, ranks: int) -> bool:
-        """A placement group is granted whole or not at all, so two jobs that wait cannot block each other."""
-        if self._probe is None or self._probe.bundle_count != ranks:
-            self._drop_probe()
-            self._probe = ray.util.placement_group([self._bundle] * ranks)
-        fits: bool = ray.util.placement_group_table(self._probe).get("state") == "CREATED"
-        if fits:
-            self._drop_probe()  # It could neither grow nor shrink, so the ranks are placed one by one.
-        return fits
-
     def close(self) -> None:
         self._closed.set()
         self._thread.join(timeout=2)
-        self._drop_probe()
-
-    def _drop_probe(self) -> None:
-        if self._probe is not None:
-            ray.util.remove_placement_group(self._probe)
-            self._probe = None
 
     def _watch(self) -> None:
         while not self._closed.wait(_LOOK_EVERY_S):
@@ -74,9 +57,15 @@ class RoomWatch:
         has = [f"{node['NodeManagerAddress']} has {self._spell(node['Resources'])}" for node in nodes]
         if len(has) > _LISTED_NODES:
             has[_LISTED_NODES:] = [f"{len(has) - _LISTED_NODES} more nodes"]
+        fitting = {node["NodeID"]: ranks_on(node["Resources"], self._bundle) for node in nodes}
+        needs = self._spell(self._bundle)
+        if self._per_node:
+            fitting = {node: self._per_node for node, ranks in fitting.items() if ranks >= self._per_node}
+            needs += f", with {self._per_node} to a node"
         return Room(
-            ranks=sum(ranks_on(node["Resources"], self._bundle) for node in nodes),
-            description=f"Each needs {self._spell(self._bundle)}; {'; '.join(has) or 'there is no node'}.",
+            ranks=sum(fitting.values()),
+            description=f"Each needs {needs}; {'; '.join(has) or 'there is no node'}.",
+            nodes=tuple(node for node, ranks in fitting.items() if ranks),
             draining=draining,
         )
 

@@ -1,17 +1,19 @@
 """Workers on Ray: tasks for the `threads` backend, actors for `processes`."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.backends.interface import Room
+from orchestrator.backends.ray_gang import Gang
 from orchestrator.backends.ray_room import RoomWatch, bundle_of
 from orchestrator.process import ProcessId
 from orchestrator.rank.messages import Ticket
 from orchestrator.rank.worker import serve
-from orchestrator.spec import Job, Resources, TrainingSchedulerBackend
+from orchestrator.spec import Job, TrainingSchedulerBackend
 
 
 def _serve(ticket: Ticket) -> None:
@@ -31,10 +33,12 @@ class _RayWorkers(ABC):
     has_processes = True
     heals: bool
 
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, job: Job) -> None:
         self.address: str = ray.util.get_node_ip_address()
-        needs = bundle_of(resources)
-        self._watch = RoomWatch(dict(needs))
+        needs = bundle_of(job.resources)
+        self._per_node = job.ranks_per_node
+        self._watch = RoomWatch(dict(needs), self._per_node)
+        self._gang = Gang(needs, self._per_node)
         self._options: dict[str, Any] = {
             "num_cpus": needs.pop("CPU"),
             "num_gpus": needs.pop("GPU", 0),
@@ -42,23 +46,45 @@ class _RayWorkers(ABC):
             "resources": needs,
         }
         self._calls: dict[int, Any] = {}
+        self._nodes: dict[int, str] = {}  # With ranks_per_node, where each worker was sent,
+        self._unplaced: dict[int, Ticket] = {}  # and those for which there is no node yet.
 
     def room(self) -> Room:
         return self._watch.room
 
     def fits_now(self, ranks: int) -> bool:
-        return self._watch.fits_now(ranks)
+        return self._gang.fits_now(ranks)
+
+    def end_turn(self) -> None:
+        self._gang.end_turn()
+
+    def start(self, ticket: Ticket) -> None:
+        if self._per_node is None:
+            self._start(ticket, "DEFAULT")
+            return
+        taken = Counter(self._nodes.values())
+        if nodes := [node for node in self.room().nodes if taken[node] < self._per_node]:
+            node = self._nodes[ticket.worker] = max(
+                nodes, key=lambda node: (taken[node], node in self._gang.nodes)
+            )
+            self._start(ticket, NodeAffinitySchedulingStrategy(node, soft=False))
+        else:
+            self._unplaced[ticket.worker] = ticket
 
     @abstractmethod
-    def start(self, ticket: Ticket) -> None: ...
+    def _start(self, ticket: Ticket, strategy: Any) -> None: ...
 
     def exits(self) -> dict[int, str]:
+        self._gang.keep_turn()
+        for worker in list(self._unplaced):
+            self.start(self._unplaced.pop(worker))
         workers = {call: worker for worker, call in self._calls.items()}
         ended = ray.wait(list(workers), num_returns=len(workers), timeout=0)[0] if workers else []
         return {workers[call]: _how_it_ended(self._calls.pop(workers[call])) for call in ended}
 
     def release(self, worker: int) -> None:
-        self._calls.pop(worker, None)
+        for known in (self._calls, self._nodes, self._unplaced):
+            known.pop(worker, None)
 
     def kill(self, worker: int, node: str | None, process: ProcessId | None) -> None:
         # Ray asks a process to end itself, which a frozen one cannot.
@@ -71,6 +97,7 @@ class _RayWorkers(ABC):
 
     def close(self) -> None:
         self._watch.close()
+        self._gang.end_turn()
 
 
 class Tasks(_RayWorkers):
@@ -78,13 +105,15 @@ class Tasks(_RayWorkers):
 
     heals = False
 
-    def __init__(self, resources: Resources) -> None:
-        super().__init__(resources)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
         # Ray would retry a task behind the controller's back, and a process never gives its GPU memory up.
-        self._task = ray.remote(max_retries=0, max_calls=1 if resources.gpus else 0, **self._options)(_serve)
+        self._task = ray.remote(max_retries=0, max_calls=1 if job.resources.gpus else 0, **self._options)(
+            _serve
+        )
 
-    def start(self, ticket: Ticket) -> None:
-        self._calls[ticket.worker] = self._task.remote(ticket)
+    def _start(self, ticket: Ticket, strategy: Any) -> None:
+        self._calls[ticket.worker] = self._task.options(scheduling_strategy=strategy).remote(ticket)
 
     def kill(self, worker: int, node: str | None, process: ProcessId | None) -> None:
         if worker in self._calls:
@@ -95,13 +124,13 @@ class Tasks(_RayWorkers):
 class Actors(_RayWorkers):
     heals = True
 
-    def __init__(self, resources: Resources) -> None:
-        super().__init__(resources)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
         self._class: Any = ray.remote(max_restarts=0, **self._options)(_Rank)
         self._actors: dict[int, Any] = {}
 
-    def start(self, ticket: Ticket) -> None:
-        actor = self._actors[ticket.worker] = self._class.remote()
+    def _start(self, ticket: Ticket, strategy: Any) -> None:
+        actor = self._actors[ticket.worker] = self._class.options(scheduling_strategy=strategy).remote()
         self._calls[ticket.worker] = actor.serve.remote(ticket)
 
     def release(self, worker: int) -> None:
@@ -111,7 +140,7 @@ class Actors(_RayWorkers):
 
 
 def ray_backend(job: Job) -> Tasks | Actors:
-    return (Tasks if job.backend is TrainingSchedulerBackend.THREADS else Actors)(job.resources)
+    return (Tasks if job.backend is TrainingSchedulerBackend.THREADS else Actors)(job)
 
 
 def _how_it_ended(call: Any) -> str:

@@ -1,73 +1,34 @@
-"""Drives one run from its first worker to its last checkpoint: take the news, then move to the next state."""
+"""Drives a recipe's run from its first worker to its last checkpoint."""
 
-import contextlib
-import signal
-import time
-
-from orchestrator.backends import Backend
 from orchestrator.batching import micro_batch_setting
-from orchestrator.control.crew import Crew, Lost, Worker
+from orchestrator.control.crew import Lost, Worker
 from orchestrator.control.intake import Intake
+from orchestrator.control.loop import ControlLoop
 from orchestrator.control.mandate import Mandate
 from orchestrator.control.recorder import Recorder, describe_failure
-from orchestrator.control.restarts import Aftershock, Failure, GiveUp, Restart, RestartPolicy, explain
+from orchestrator.control.restarts import Aftershock, Failure, GiveUp, Restart, explain
 from orchestrator.control.saves import Saves
-from orchestrator.control.signals import Interruption
-from orchestrator.control.staffing import Staffing
 from orchestrator.control.states import Ended, Gathering, State, Training, Waiting
-from orchestrator.errors import InputError, Interrupted, RunError
+from orchestrator.errors import InputError, RunError
 from orchestrator.rank import messages as m
 from orchestrator.rank.faults import ControllerPhase, Fault
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.ownership import Ownership
 from orchestrator.runs.records import Request
 
-_CHORES_EVERY_S = 0.2
 
-
-class Controller:
+class RecipeController(ControlLoop):
     def __init__(self, mandate: Mandate, ownership: Ownership, journal: Journal) -> None:
-        self._mandate = mandate
-        self._ownership = ownership
-        self._journal = journal
-        self.intake = Intake(mandate, ownership, journal)
-        self.saves = Saves(mandate.job, ownership, journal, mandate.checkpoints, self._reach)
+        super().__init__(mandate, ownership, journal)
+        self._intake = Intake(mandate, ownership, journal)
+        self._saves = Saves(mandate.job, ownership, journal, mandate.checkpoints, self._reach)
         self._recorder = Recorder(journal)
-        self._restarts = RestartPolicy(mandate.job.recovery)
-        self._state: State = Waiting()
-        self._ending: Ended | None = None  # Where the run goes once it has saved.
-        self._chores_at = 0.0
 
-    def run(self, backend: Backend, interruption: Interruption) -> Ended:
-        crew = self._crew = Crew(
-            backend, self._mandate.build(self._ownership.run.store.url), self._journal.output
-        )
-        self._staffing = Staffing(crew, self._mandate.job.ranks, self._journal)
-        crew.attempt, at_once = self._journal.status.attempt, False
-        try:
-            while not isinstance(self._state, Ended):
-                self._do_chores(interruption)
-                for worker, message in crew.poll():
-                    self._take(worker, message)
-                self._state = self._advance(self._state)
-            return self._state
-        except Interrupted:
-            at_once = True
-            raise
-        finally:
-            crew.close(at_once=at_once)
+    @property
+    def saved_step(self) -> int:
+        return self._saves.step
 
     # The states.
-
-    def _advance(self, state: State) -> State:
-        match state:
-            case Waiting():
-                return self._ending or (Gathering() if self._staffing.await_room() else state)
-            case Gathering():
-                return self._gather(state)
-            case Training():
-                return self._train(state)
-        return state
 
     def _gather(self, state: Gathering) -> State:
         staffing = self._staffing
@@ -75,7 +36,7 @@ class Controller:
         is_closing = self._ending is not None or staffing.is_short
         if holders and not state.is_saved and (is_closing or all(worker.leaving for worker in holders)):
             return (
-                state if self.saves.is_resting(self._crew.now) else self._launch(holders, only_to_save=True)
+                state if self._saves.is_resting(self._crew.now) else self._launch(holders, only_to_save=True)
             )
         if is_closing:
             staffing.dismiss_all()
@@ -97,21 +58,21 @@ class Controller:
             staffing.replenish()
             if state.started and staffing.wants_another_line_up:
                 self._pause(state, save=False)
-            elif state.started and self.saves.take_turn(crew.now):
+            elif state.started and self._saves.take_turn(crew.now):
                 crew.send(crew.members[0], m.Save())
         return state
 
     def _launch(self, members: list[Worker], *, only_to_save: bool = False) -> Training:
         self._crew.form(members)
-        self.saves.forget_unfinished()
+        self._saves.forget_unfinished()
         rehearsal = self._mandate.rehearsal
         order = m.Train(
             owner=self._ownership.number,
             attempt=self._crew.attempt,
             rank=0,
             world_size=len(members),
-            checkpoint=self.saves.newest,
-            frozen=self.saves.frozen_hashes,
+            checkpoint=self._saves.newest,
+            frozen=self._saves.frozen_hashes,
             faults=tuple(rehearsal.faults),
             trace_weights=rehearsal.weights is not None,
             only_to_save=only_to_save,
@@ -130,11 +91,11 @@ class Controller:
     def _take(self, worker: Worker, message: m.Message) -> None:
         match message:
             case m.Built():
-                if misfit := self.intake.misfit(message):
+                if misfit := self._intake.misfit(message):
                     self._crew.dismiss(worker)
                     self._ending = Ended("failed", misfit)
                 else:
-                    self._crew.send(worker, self.intake.admit(message, worker.seat))
+                    self._crew.send(worker, self._intake.admit(message, worker.seat))
             case m.Leaving():
                 self._staffing.give_notice(worker, "got SIGTERM")
             case m.Fired():
@@ -142,7 +103,7 @@ class Controller:
             case m.Failed() | Lost():
                 self._lose(worker, message)
             case m.Unreadable():
-                self.saves.fallbacks.condemn(message.checkpoint, message.reason)
+                self._saves.fallbacks.condemn(message.checkpoint, message.reason)
                 if isinstance(self._state, Training) and message.attempt == self._state.attempt:
                     self._state = Gathering()
             case m.Measured():
@@ -155,16 +116,17 @@ class Controller:
         crew = self._crew
         match message:
             case m.Started():
-                is_first, state.started = not self.intake.has_launched, True
+                is_first, state.started = not self.has_launched, True
                 if is_first:
-                    self.intake.launch(self.saves.newest)
+                    self._intake.launch(self._saves.newest)
+                    self.has_launched = True
                 crew.name_ranks()
                 for member in crew.members:
                     member.holds_state = True
-                self._journal.update(checkpoint=self.saves.step or None)
+                self._journal.update(checkpoint=self._saves.step or None)
                 self._recorder.started(message, crew.members, is_first=is_first)
             case m.Saved():
-                if settled := self.saves.collect(message, len(crew.members), crew.now):
+                if settled := self._saves.collect(message, len(crew.members), crew.now):
                     crew.tell_members(settled)
             case m.Broken():
                 state.broken = state.broken or (crew.now, message.error)
@@ -172,7 +134,7 @@ class Controller:
                 state.paused.add(worker.number)
                 if len(state.paused) == len(crew.members):
                     self._ending = Ended("succeeded", message.finished) if message.finished else self._ending
-                    self._state = Gathering(is_saved=message.step == self.saves.step)
+                    self._state = Gathering(is_saved=message.step == self._saves.step)
 
     def _measure(self, measured: m.Measured) -> None:
         state, traced = self._state, self._mandate.rehearsal.weights
@@ -189,10 +151,15 @@ class Controller:
         remedy = micro_batch_setting(self._mandate.job.batching)
         failure = describe_failure(worker, loss, self._journal.status.step, remedy)
         if isinstance(loss, m.Failed):
+            if loss.kind == "input" and self.has_launched and not worker.holds_state:
+                self._ending = Ended("failed", loss.summary)  # A newcomer's trouble lets the others save.
+                if worker in self._crew.members:
+                    self._end_attempt()
+                return
             if loss.kind == "input":
                 raise InputError(loss.summary, setting=loss.setting)
             # Before the first step, an error is a mistake in the recipe, and the user is waiting to see it.
-            if loss.kind == "fatal" or not self.intake.has_launched:
+            if loss.kind == "fatal" or not self.has_launched:
                 raise RunError(explain(failure) if loss.traceback else loss.summary)
         if worker.leaving:  # Its notice ran out before the save was done. That is nobody's fault.
             self._recorder.failed(failure, worker.rank, is_first=True)
@@ -230,33 +197,11 @@ class Controller:
             if not crew.backend.heals:
                 for worker in crew.members:
                     crew.dismiss(worker)
-            if self.intake.has_launched:
+            if self.has_launched:
                 self._journal.update(state="recovering", ranks=())
             crew.members = ()
 
-    # What comes from outside.
-
-    def _do_chores(self, interruption: Interruption) -> None:
-        if interruption.signal and not self._ending:
-            self._stop(f"got {signal.Signals(interruption.signal).name}", " A second signal leaves at once.")
-        if time.monotonic() < self._chores_at:
-            return
-        self._chores_at = time.monotonic() + _CHORES_EVERY_S
-        with contextlib.suppress(OSError):  # Trouble with the store delays the record, and not the training.
-            self._journal.flush()
-            for request in self._ownership.take_requests():
-                self._obey(request)
-        self._staffing.notice_drains()
-
-    def _obey(self, request: Request) -> None:
-        if request.ranks is not None:
-            self._staffing.resize(request.ranks)
-        elif not self._ending:
-            self._stop("was asked to stop")
-
-    def _stop(self, why: str, more: str = "") -> None:
-        self._ending = Ended("stopped", f"it {why}")
-        self._journal.event("stop", f"Saving and stopping, since the run {why}.{more}")
+    # Injected faults.
 
     def _fired(self, fault: Fault) -> None:
         if fault not in self._mandate.rehearsal.faults:  # Another of its victims has reported it.

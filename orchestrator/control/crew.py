@@ -8,12 +8,14 @@ from pathlib import Path
 from orchestrator.backends import Backend
 from orchestrator.control.health import Vitals, diagnose, is_deadlocked
 from orchestrator.control.hub import Hub, Line
+from orchestrator.control.secrets import Censor
 from orchestrator.rank.messages import (
     Beat,
     Build,
     Failed,
     Hello,
     Message,
+    Offer,
     Printed,
     Ready,
     Rendezvous,
@@ -45,6 +47,7 @@ class Worker:
     hired_at: float
     line: Line
     hello: Hello | None = None
+    offer: Offer | None = None
     beat: tuple[Beat, float] | None = None
     printed: int = 0
     ready: bool = False
@@ -63,7 +66,8 @@ class Crew:
     def __init__(self, backend: Backend, build: Build, output: Callable[[int, str], None]) -> None:
         self.backend = backend
         self._build = build
-        self._output = output
+        self._censor = Censor(build.secrets)
+        self._output: Callable[[int, str], None] = lambda rank, text: output(rank, self._censor(text))
         self._policy = build.job.recovery
         self._beat_every_s = min(1.0, self._policy.heartbeat_timeout_s / 5)
         self.hub = Hub(backend.address, self._beat_every_s)
@@ -172,13 +176,14 @@ class Crew:
             case Hello():
                 worker.hello = message
                 seats = {"rank": worker.seat, "world_size": max(w.seat for w in self._workers.values()) + 1}
-                self.send(worker, self._build.model_copy(update=seats))
+                self.send(worker, self._build.model_copy(update=seats | {"is_late": self._formed_at > 0}))
             case None:
                 self._remove(worker, kill=worker.leaving or not dismissed)
                 return None if dismissed else Lost(how="its process ended", vanished=True)
             case Failed():
                 self._remove(worker, kill=False)
-                return None if dismissed else message
+                texts = {name: self._censor(getattr(message, name)) for name in ("summary", "traceback")}
+                return None if dismissed else message.model_copy(update=texts)
             case _:
                 worker.ready |= isinstance(message, Ready)
                 return None if dismissed else message

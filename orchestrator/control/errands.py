@@ -16,6 +16,7 @@ from orchestrator.control.saves import Fallbacks
 from orchestrator.errors import InputError, RunError
 from orchestrator.planning import Inventory, make_plan
 from orchestrator.rank import messages as m
+from orchestrator.runs.folder import RunFolder
 from orchestrator.spec import Ranks
 from orchestrator.store import Store
 
@@ -23,6 +24,8 @@ Output = Callable[[int, str], None]
 
 
 def probe(mandate: Mandate, backend: Backend) -> Inventory:
+    if mandate.job.command:
+        raise InputError("A job with a command has no plan: the script decides all that.", setting="command")
     with contextlib.closing(Crew(backend, mandate.build(None), lambda *_: None)) as crew:
         crew.hire(1)
         return next(message.inventory for _, message in _news(crew, mandate) if isinstance(message, m.Built))
@@ -45,7 +48,8 @@ class ErrandRunner:
         room = self.backend.room()
         if not (ranks := min(mandate.job.ranks.max, room.ranks)):
             raise InputError(f"The cluster has no room for a rank. {room.description}", setting="resources")
-        with contextlib.closing(Crew(self.backend, mandate.build(self.store.url), self.output)) as crew:
+        build = mandate.build(RunFolder(self.store), must_write=False)
+        with contextlib.closing(Crew(self.backend, build, self.output)) as crew:
             crew.hire(ranks)
             finished, next_batch = 0, 0
             early: dict[int, tuple[str, ...]] = {}

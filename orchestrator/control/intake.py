@@ -16,7 +16,6 @@ class Intake:
         self._ownership = ownership
         self._journal = journal
         self._first: tuple[Built, Plan] | None = None
-        self.has_launched = False
 
     def misfit(self, built: Built) -> str | None:
         """Why a later worker cannot share a step with the others."""
@@ -36,7 +35,7 @@ class Intake:
                 lengths = f"{previous.train_length} to {built.inventory.train_length}"
                 self._journal.caveat(f"the training data went from {lengths} samples")
         first, plan = self._first
-        if differences := (previous.platform if previous else first.platform).differences(built.platform):
+        if differences := ((previous and previous.platform) or first.platform).differences(built.platform):
             self._journal.caveat(f"a rank joined with {', '.join(differences)}")
         for caveat in built.caveats:
             self._journal.caveat(caveat)
@@ -58,7 +57,6 @@ class Intake:
             branch=Branch(owner=checkpoint.owner, step=checkpoint.step) if checkpoint else None,
         )
         self._ownership.record_launch(launch, mandate.code)
-        self.has_launched = True
         for kind, text in (*mandate.notices, *(("note", note) for note in plan.notes)):
             self._journal.event(kind, text)
 

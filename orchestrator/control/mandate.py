@@ -1,14 +1,17 @@
 """What a controller is asked to do."""
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.checkpoint.manifest import SaveId
+from orchestrator.control.secrets import read_secrets
 from orchestrator.placement import WeightSource
 from orchestrator.planning import Pins
 from orchestrator.rank.faults import Fault
-from orchestrator.rank.messages import Build
+from orchestrator.rank.messages import Build, Witness
 from orchestrator.runs.code import Code
+from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Launch
 from orchestrator.spec import Job
 
@@ -47,10 +50,21 @@ class Mandate:
         return replace(self, previous=previous)
 
     def on_cpu(self) -> "Mandate":
-        """For work that needs the model and does not run it, on a machine that may have no GPU."""
+        """For work that needs the model and does not run it, on a machine that may have no GPU or secret."""
         resources = self.job.resources.model_copy(update={"gpus": 0.0})
-        return replace(self, job=self.job.model_copy(update={"resources": resources}))
+        secrets = tuple(name for name in self.job.secrets if name in os.environ)
+        return replace(self, job=self.job.model_copy(update={"resources": resources, "secrets": secrets}))
 
-    def build(self, run: str | None) -> Build:
+    def build(self, run: RunFolder | None, *, must_write: bool = True) -> Build:
+        witness = None
+        if run and (claim := run.claim(owner := run.owners()[-1])):
+            witness = Witness(run=run.store.url, owner=owner, claim=claim, must_write=must_write)
         splits = self.pins.splits if self.pins else self.job.ranks.max
-        return Build(job=self.job, folder=str(self.folder), code=self.code, run=run, splits=splits)
+        return Build(
+            job=self.job,
+            folder=str(self.folder),
+            code=self.code,
+            witness=witness,
+            secrets=read_secrets(self.job.secrets),
+            splits=splits,
+        )

@@ -23,11 +23,7 @@ class Recorder:
         if is_first or started.source != "memory":
             self._redone += max(self._last[0] - step, 0)
             self._last, self._furthest = (step, False), max(self._furthest, step)
-        ranks = tuple(
-            RankStatus(rank=worker.rank, pid=worker.hello.process.pid, node=worker.line.address)
-            for worker in members
-            if worker.hello
-        )
+        ranks = describe_ranks(members)
         self._journal.update(
             state="running", reason=None, step=self._last[0], attempt=started.attempt, ranks=ranks
         )
@@ -68,11 +64,21 @@ class Recorder:
             self._journal.event("traceback", failure.traceback.rstrip(), "detail", rank=rank)
 
 
+def describe_ranks(members: Sequence[Worker]) -> tuple[RankStatus, ...]:
+    return tuple(
+        RankStatus(rank=worker.rank, pid=worker.hello.process.pid, node=worker.line.address)
+        for worker in members
+        if worker.hello
+    )
+
+
 def describe_failure(worker: Worker, loss: Failed | Lost, step: int | None, memory_remedy: str) -> Failure:
     if isinstance(loss, Failed):
-        when = "while starting" if loss.step is None else f"after step {loss.step}"
+        when = (
+            f" after step {loss.step}" if loss.step is not None else "" if loss.attempt else " while starting"
+        )
         return Failure(
-            text=f"Rank {worker.rank} failed {when}: {loss.summary}",
+            text=f"Rank {worker.rank} failed{when}: {loss.summary}",
             hired_at=worker.hired_at,
             step=loss.step,
             attempt=loss.attempt or -worker.number,  # Each start is a try of its own.

@@ -4,7 +4,9 @@ import contextlib
 from collections.abc import Callable
 
 from orchestrator.backends import Backend
-from orchestrator.control.controller import Controller
+from orchestrator.control.commands import CommandController
+from orchestrator.control.controller import RecipeController
+from orchestrator.control.loop import ControlLoop
 from orchestrator.control.mandate import Mandate
 from orchestrator.control.signals import catching_signals
 from orchestrator.errors import InputError, Interrupted, RunError
@@ -35,7 +37,8 @@ def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher
                     f"The run was lost at step {found.step}: {found.reason}. What it had not saved is redone."
                 )
                 journal.event("takeover", text, "warning", step=found.step)
-            controller = Controller(mandate, ownership, journal)
+            kind: type[ControlLoop] = CommandController if mandate.job.command else RecipeController
+            controller = kind(mandate, ownership, journal)
             # In this order, because Ray puts in a SIGTERM handler of its own.
             with open_backend() as backend, catching_signals(defer_first=True) as interruption:
                 ended = controller.run(backend, interruption)
@@ -46,16 +49,16 @@ def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher
         except BaseException as error:
             _record_early_end(error, journal, controller, before)
             raise
-        _close(journal, ended.state, ended.reason, step=controller.saves.step)
+        _close(journal, ended.state, ended.reason, step=controller.saved_step)
     if interruption.signal and ended.state == "stopped":
         raise Interrupted(interruption.signal)
     return journal.status
 
 
 def _record_early_end(
-    error: BaseException, journal: Journal, controller: Controller | None, before: Status | None
+    error: BaseException, journal: Journal, controller: ControlLoop | None, before: Status | None
 ) -> None:
-    has_launched = controller is not None and controller.intake.has_launched
+    has_launched = controller is not None and controller.has_launched
     if before and not has_launched and isinstance(error, InputError | KeyboardInterrupt):
         journal.update(**dict(before))  # Nothing happened to the run.
     elif isinstance(error, KeyboardInterrupt):
@@ -63,7 +66,7 @@ def _record_early_end(
             journal,
             "stopped",
             "it was interrupted, with no time to save",
-            controller.saves.step if controller else 0,
+            controller.saved_step if controller else 0,
         )
     else:
         reason = str(error) if isinstance(error, InputError | RunError) else repr(error)

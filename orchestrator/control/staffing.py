@@ -5,6 +5,7 @@ from orchestrator.runs.journal import Journal
 from orchestrator.spec import Ranks
 
 _PLACEMENT_PATIENCE_S = 60.0  # A worker that has not connected by now is waiting behind another job.
+_STARTING_S = 10.0
 
 
 class Staffing:
@@ -38,11 +39,21 @@ class Staffing:
         members = self._crew.members
         return len(members) != min(self._wanted, sum(worker.ready for worker in self._staying))
 
+    @property
+    def expects_more(self) -> bool:
+        """Whether a back-off is running, or a worker that the cluster has room for was only just hired."""
+        crew, staying = self._crew, self._staying
+        is_coming = any(not w.ready and crew.now < w.hired_at + _STARTING_S for w in staying)
+        has_room = sum(worker.ready for worker in staying) < crew.backend.room().ranks
+        return crew.now < self._hire_at or (is_coming and has_room)
+
     def await_room(self) -> bool:
         backend, least = self._crew.backend, self._least
         room = backend.room()
-        if backend.fits_now(least) and room.ranks >= least:
-            return True
+        if backend.fits_now(least):
+            if room.ranks >= least:
+                return True
+            backend.end_turn()  # We have not yet seen the node that it fits on.
         why = (
             f"the cluster has room for {room.ranks}"
             if room.ranks < least
@@ -66,6 +77,8 @@ class Staffing:
                 self._crew.dismiss(worker)
         if self._crew.now >= self._hire_at:
             self._crew.hire(self._wanted)
+        if sum(worker.hello is not None for worker in self._crew.workers) >= self._least:
+            self._crew.backend.end_turn()
 
     def adjust(self) -> None:
         """Between attempts, when anyone may go. Those who hold the state are the last to."""
@@ -88,6 +101,7 @@ class Staffing:
         self._hire_at = max(self._hire_at, self._crew.now)
         for worker in self._crew.workers:
             self._crew.dismiss(worker)
+        self._crew.backend.end_turn()
 
     def resize(self, ranks: int) -> None:
         most = (self._journal.status.most_ranks or ranks) if self._crew.backend.has_processes else 1

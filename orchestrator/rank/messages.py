@@ -2,14 +2,14 @@
 
 from typing import ClassVar, Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from orchestrator.checkpoint.manifest import Part, SaveId
 from orchestrator.planning import Inventory, RankPlan
 from orchestrator.process import ProcessId
 from orchestrator.rank.faults import Fault
 from orchestrator.runs.code import Code
-from orchestrator.runs.records import Platform, Row
+from orchestrator.runs.records import Claim, Platform, Row
 from orchestrator.spec import Job
 from orchestrator.value import Value
 
@@ -46,16 +46,27 @@ class Message(Value):
 # From the controller: orders, which a worker takes one after another. A new one ends the one before.
 
 
+class Witness(Value):
+    """Something that the controller sees in the run's folder, and that a worker must see too."""
+
+    run: str
+    owner: int
+    claim: Claim
+    must_write: bool
+
+
 class Build(Message):
     """Build the recipe, and answer `Built`."""
 
     job: Job
     folder: str
     code: Code
-    run: str | None
+    witness: Witness | None  # None where there is no run, as for a plan.
+    secrets: dict[str, str] = Field(repr=False)
     splits: int
     rank: int = 0  # These two are what the recipe sees until the first attempt.
     world_size: int = 1
+    is_late: bool = False  # Whether others have been training already.
 
 
 class Prepare(Message):
@@ -94,6 +105,12 @@ class Errand(Message):
     attempt: int
     rank: int
     world_size: int
+
+
+class Execute(Message):
+    """Run the job's command with these variables, and answer `Exited`. `Pause` asks the script to end."""
+
+    variables: dict[str, str]
 
 
 # From the controller: signals, which take effect within the present order.
@@ -159,6 +176,18 @@ class Built(Message):
 
 class Ready(Message):
     pass
+
+
+class Offer(Message):
+    """What a worker has for the next attempt of a command."""
+
+    address: str
+    port: int
+    gpus: tuple[str, ...]
+
+
+class Exited(Message):
+    status: int
 
 
 class Started(Message):

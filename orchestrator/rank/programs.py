@@ -66,9 +66,9 @@ class Programs:
             order, signals = next_order
             link.progress(warm=False)
             if isinstance(order, Prepare):
-                assert self._build.run is not None
+                assert self._build.witness is not None
                 replica = Replica(ingredients, Replicated(), batcher, order)
-                store = open_store(self._build.run)
+                store = open_store(self._build.witness.run)
                 self._trainer = Trainer(replica, loader, store, link, "eval" in ingredients.datasets)
                 link.send(Ready())
             elif isinstance(order, Train | Errand):

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import contextlib
 from collections import deque
 
 from orchestrator.checkpoint.manifest import SaveId, digest
@@ -7,8 +8,9 @@ from orchestrator.checkpoint.tensors import as_bytes
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.building import named_tensors
 from orchestrator.rank.evaluation import evaluate, judge
+from orchestrator.rank.group import GroupBroken
 from orchestrator.rank.healing import heal
-from orchestrator.rank.link import Link, Signals
+from orchestrator.rank.link import Link, Signals, Superseded
 from orchestrator.rank.loader import Loader
 from orchestrator.rank.messages import Measured, Paused, Started, Train
 from orchestrator.rank.replica import Replica
@@ -47,6 +49,16 @@ class Loop:
         self._in_flight: int | None = None
 
     def run(self) -> None:
+        try:
+            self._train()
+        except GroupBroken:
+            raise
+        except Exception:
+            with contextlib.suppress(Superseded):  # A save in flight is sound, and may be all that is left.
+                self._await_commit()
+            raise
+
+    def _train(self) -> None:
         replica, attempt, signals = self._replica, self._attempt, self._signals
         save, pause = self._join() or self._order.only_to_save, self._order.only_to_save
         stepper = Stepper(replica, self._trainer.loader, attempt)

@@ -11,11 +11,13 @@ from pathlib import Path
 import orchestrator
 from orchestrator.batching import micro_batch_setting
 from orchestrator.errors import InputError, RunError
-from orchestrator.process import ProcessId
-from orchestrator.rank.link import Link
+from orchestrator.process import ProcessId, variables_set
+from orchestrator.rank.command import run_commands
+from orchestrator.rank.link import Link, Superseded
 from orchestrator.rank.messages import Build, Failed, Hello, Leaving, Ticket
 from orchestrator.rank.output import Spool
 from orchestrator.rank.user_code import UserCode
+from orchestrator.rank.witness import prove_storage
 from orchestrator.spec import Job
 
 _PACKAGE = Path(orchestrator.__file__).parent
@@ -38,7 +40,16 @@ def _work(link: Link) -> Failed | None:
     build = order[0]
     assert isinstance(build, Build)
     code = UserCode(build.job, Path(build.folder), build.code)
-    with code.installed():
+    with variables_set(build.secrets), code.installed():
+        try:
+            prove_storage(link, build)
+            if build.job.command:
+                run_commands(link, build.job)
+                return None
+        except Superseded:
+            return None
+        except Exception as error:
+            return _describe(error, build.job)
         # Imported late: the controller has heard from us by now, and torch sees the job's variables.
         from orchestrator.rank.programs import Programs
 

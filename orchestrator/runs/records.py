@@ -83,11 +83,12 @@ class Launch(Value):
     job: Job
     folder: str  # The job file's.
     code: str  # The snapshot's digest.
-    pins: Pins
-    hooks: tuple[str, ...]
-    train_length: int
-    platform: Platform
-    branch: Branch | None
+    # A command has none of the rest.
+    pins: Pins | None = None
+    hooks: tuple[str, ...] = ()
+    train_length: int = 0
+    platform: Platform | None = None
+    branch: Branch | None = None
 
 
 class Event(Value):

@@ -155,7 +155,11 @@ def _read_command(value: object) -> object:
     words = value if isinstance(value, list | tuple) else [value]
     if value is None:
         return None
-    if not all(isinstance(word, str | int | float) and "\0" not in str(word) for word in words):
+    if not all(
+        (isinstance(word, str) or (words is value and isinstance(word, int | float)))
+        and "\0" not in str(word)
+        for word in words
+    ):
         raise ValueError("must be a line such as python train.py, or a list of its words.")
     if not words or not str(words[0]).strip():
         raise ValueError("must name a program, as in python train.py.")

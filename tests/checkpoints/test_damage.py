@@ -13,7 +13,7 @@ import orchestrator
 from orchestrator import RunError
 from orchestrator.rank.faults import Fault
 from orchestrator.store import LocalStore
-from tests.lab import assert_same_bits
+from tests.lab import assert_same_bits, wait_until
 
 
 def folder_of(run, step):
@@ -134,6 +134,21 @@ def test_a_full_disk_delays_a_save_and_evicts_nothing(lab, unbroken, monkeypatch
     assert seen == [[4], [4]]
     assert "No space left on device" in run.events("save failed")[0].text
     assert_same_bits(run, unbroken)
+
+
+def test_an_error_lets_the_save_in_flight_finish(lab, monkeypatch):
+    put, run = LocalStore.put, lab.job(recovery={"max_restarts": 0})
+
+    def put_after_the_error(store, key, data, **options):
+        if key.endswith(".safetensors"):
+            wait_until(lambda: run.events("fault"))
+        put(store, key, data, **options)
+
+    monkeypatch.setattr(LocalStore, "put", put_after_the_error)
+    with pytest.raises(RunError, match="injected"):
+        run.run(Fault(action="raise", step=5, phase="forward"), in_process=True)
+
+    assert run.saved_steps == [4]
 
 
 def test_pruning_deletes_nothing_that_a_user_put_there(stopped):

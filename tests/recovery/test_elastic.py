@@ -1,54 +1,9 @@
 """Jobs that follow the cluster. Each test's ranks need a resource that only its own nodes have."""
 
-import contextlib
-import subprocess
-import sys
-import uuid
-from pathlib import Path
-
 import pytest
-import ray
 
 import orchestrator
-from orchestrator.cluster.embedded import embedded_node
 from tests.lab import assert_same_bits, wait_until
-
-
-class Nodes:
-    def __init__(self, address):
-        self.address, self.resource, self._stacks = address, f"slot-{uuid.uuid4().hex[:8]}", {}
-
-    def add(self, slots=1):
-        before, stack = set(self._ids()), contextlib.ExitStack()
-        settings = {"gcs_address": self.address, "num_cpus": slots, "resources": {self.resource: slots}}
-        stack.enter_context(embedded_node({}, settings))()
-        (node,) = wait_until(lambda: set(self._ids()) - before)
-        self._stacks[node] = stack
-        return node
-
-    def kill(self, node):
-        self._stacks.pop(node).close()
-
-    def drain(self, node):
-        words = ["--address", self.address, "--node-id", node, "--reason", "DRAIN_NODE_REASON_PREEMPTION"]
-        command = [Path(sys.executable).with_name("ray"), "drain-node", *words, "--reason-message", "a test"]
-        subprocess.run(command, check=True)
-
-    def free_slots(self):
-        return ray.available_resources().get(self.resource, 0)
-
-    def close(self):
-        for node in list(self._stacks):
-            self.kill(node)
-
-    def _ids(self):
-        return [node["NodeID"] for node in ray.nodes() if self.resource in node["Resources"]]
-
-
-@pytest.fixture
-def nodes(ray_address):
-    with contextlib.closing(Nodes(ray_address)) as nodes:
-        yield nodes
 
 
 def start(lab, nodes, name="run", **settings):
@@ -111,15 +66,6 @@ def test_a_draining_node_loses_nothing_and_costs_no_restart(lab, nodes, long_unb
     assert "draining" in run.events("preemption")[0].text
     assert (run.status.restarts, run.events("failure")) == (0, [])
     assert_same_bits(run, long_unbroken)
-
-
-def test_jobs_that_fit_only_one_at_a_time_take_turns(lab, nodes):
-    nodes.add(slots=3)
-
-    started = [start(lab, nodes, name, ranks=2, backend="threads") for name in ("one", "two", "three")]
-
-    assert [process.wait() for _, process in started] == [0, 0, 0]
-    assert [run.status.step for run, _ in started] == [400, 400, 400]
 
 
 def test_resize_and_stop_from_another_shell(lab, ray_address, long_unbroken):

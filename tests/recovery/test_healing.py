@@ -119,7 +119,8 @@ def test_loader_processes_do_not_hide_a_death_or_outlive_it(lab, unbroken):
     run = lab.job(recipe="pids.py:Telling", ranks=2, data={"workers": 1}).run(kill(1, 7, "forward"))
 
     assert_healed(run, unbroken)
-    assert "its process ended" in run.events("failure")[0].text
+    (failure,) = run.events("failure")
+    assert "its process ended" in failure.text
     loaders = [int(file.stem) for file in lab.folder.glob("*.pid")]
     assert len(loaders) >= 2
     assert not any(map(is_alive, loaders))

@@ -25,6 +25,8 @@ def test_every_setting_that_can_differ_has_an_effect():
     tried = {override.partition("=")[0].partition(".")[0] for override, _ in CASES}
     assert set(Job(name="a", recipe="a:A", steps=1).model_dump()) - tried == {
         "parallel",
+        "command",
+        "ranks_per_node",
         "runtime",
         "secrets",
     }

@@ -1,0 +1,149 @@
+"""Drives a `command:` job as torchrun would: all ranks start together, and if one fails all start again."""
+
+import signal
+from collections.abc import Sequence
+from itertools import groupby
+
+from orchestrator.control.crew import Lost, Worker
+from orchestrator.control.loop import ControlLoop
+from orchestrator.control.recorder import describe_ranks
+from orchestrator.control.restarts import Failure, GiveUp, Restart
+from orchestrator.control.states import Ended, Gathering, State, Training, Waiting
+from orchestrator.errors import InputError, RunError
+from orchestrator.rank import messages as m
+from orchestrator.runs.records import Launch
+
+_NOT_RUNNABLE = (126, 127)  # As a shell says it.
+
+
+class CommandController(ControlLoop):
+    def _gather(self, state: Gathering) -> State:
+        staffing = self._staffing
+        if self._ending or staffing.is_short:
+            staffing.dismiss_all()
+            return self._ending or Waiting()
+        staffing.adjust()
+        members = [] if staffing.expects_more else staffing.line_up()
+        return self._launch(members) if members else state
+
+    def _train(self, state: Training) -> State:
+        crew, staffing = self._crew, self._staffing
+        if len(state.paused) == len(crew.members):
+            return (
+                Ended("succeeded", "every rank exited with status 0")
+                if state.pausing == "no"
+                else Gathering()
+            )
+        staffing.replenish()
+        is_leaving = any(worker.leaving for worker in crew.members)
+        # Once a rank has finished, the others are about to, and a restart would gain nothing.
+        is_resizing = not state.paused and staffing.wants_another_line_up
+        if self._ending or staffing.is_short or is_leaving or is_resizing:
+            self._end_scripts(state)
+        elif state.pausing == "no":
+            self._restarts.on_progress(crew.now)
+        return state
+
+    def _launch(self, ready: Sequence[Worker]) -> Training:
+        mandate, journal = self._mandate, self._journal
+        if not self.has_launched:
+            launch = Launch(job=mandate.job, folder=str(mandate.folder), code=mandate.code.digest)
+            self._ownership.record_launch(launch, mandate.code)
+            self.has_launched = True
+            for kind, text in mandate.notices:
+                journal.event(kind, text)
+        nodes = [list(workers) for _, workers in groupby(sorted(ready, key=_node), _node)]
+        members = [worker for workers in nodes for worker in workers]
+        self._crew.form(members)
+        self._crew.name_ranks()
+        for number, workers in enumerate(nodes):
+            for worker in workers:
+                self._crew.send(worker, m.Execute(variables=self._variables(worker, nodes, number)))
+        attempt, count = self._crew.attempt, len(members)
+        journal.update(state="running", reason=None, attempt=attempt, ranks=describe_ranks(members))
+        journal.event("attempt", f"Running on {count} rank{'s' * (count > 1)}.", attempt=attempt, ranks=count)
+        return Training(attempt)
+
+    def _variables(self, worker: Worker, nodes: Sequence[Sequence[Worker]], node: int) -> dict[str, str]:
+        job, members, first = self._mandate.job, self._crew.members, self._crew.members[0].offer
+        assert first is not None
+        variables = {
+            "RANK": worker.rank,
+            "WORLD_SIZE": len(members),
+            "LOCAL_RANK": nodes[node].index(worker),
+            "LOCAL_WORLD_SIZE": len(nodes[node]),
+            "GROUP_RANK": node,
+            "GROUP_WORLD_SIZE": len(nodes),
+            "ROLE_NAME": "default",
+            "ROLE_RANK": worker.rank,
+            "ROLE_WORLD_SIZE": len(members),
+            "MASTER_ADDR": first.address,
+            "MASTER_PORT": first.port,
+            "TORCHELASTIC_RUN_ID": job.name,
+            "TORCHELASTIC_RESTART_COUNT": self._crew.attempt - 1,
+            "TORCHELASTIC_MAX_RESTARTS": job.recovery.max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "ORCHESTRATOR_RUN_DIR": self._ownership.run.store.url,
+        }
+        if job.resources.gpus:  # Ray shows a worker only its own, which breaks set_device(LOCAL_RANK).
+            gpus = (gpu for peer in nodes[node] if peer.offer for gpu in peer.offer.gpus)
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(gpus))
+        return {name: str(value) for name, value in variables.items()}
+
+    def _end_scripts(self, state: Training) -> None:
+        if state.pausing == "no":
+            state.pausing = "yes"
+            self._crew.tell_members(m.Pause(save=False))
+
+    def _take(self, worker: Worker, message: m.Message) -> None:
+        match message:
+            case m.Offer():
+                worker.offer = message
+            case m.Leaving():
+                self._staffing.give_notice(worker, "got SIGTERM")
+            case m.Failed() if message.kind == "input":
+                raise InputError(message.summary, setting=message.setting)
+            case m.Failed():
+                raise RunError(message.traceback or message.summary)
+            case m.Exited() if message.status in _NOT_RUNNABLE and not self._journal.status.restarts:
+                raise InputError(
+                    f"The command cannot be run on {worker.line.address} (status {message.status}). "
+                    "Check the program's name, and that it is installed there.",
+                    setting="command",
+                )
+            case m.Exited():
+                self._ended(worker, _describe_exit(message.status))
+            case Lost():
+                self._ended(worker, f"was lost: {message.how}")
+
+    def _ended(self, worker: Worker, fault: str | None) -> None:
+        state = self._state
+        if isinstance(state, Training) and worker in self._crew.members:
+            if worker.number in state.paused:
+                return
+            state.paused.add(worker.number)
+            if not fault or state.pausing != "no":  # Whatever follows our SIGTERM is no failure.
+                return
+            self._end_scripts(state)
+            self._journal.update(state="recovering", ranks=())
+        if worker.leaving:
+            return
+        text = f"Rank {worker.rank} on {worker.line.address or 'no node'} {fault}."
+        self._journal.event("failure", text, "warning", rank=worker.rank)
+        hint = f"To see what it printed: orchestrator logs {self._ownership.run.name} --rank {worker.rank}"
+        match self._restarts.on_failure(Failure(text, self._crew.now, step=None, hint=hint), self._crew.now):
+            case GiveUp(reason):
+                self._ending = self._ending or Ended("failed", reason)
+            case Restart(delay_s):
+                self._staffing.hold_off(delay_s)
+                self._journal.update(restarts=self._journal.status.restarts + 1)
+
+
+def _node(worker: Worker) -> str:
+    return worker.hello.node if worker.hello else ""
+
+
+def _describe_exit(status: int) -> str | None:
+    if status - 128 in list(signal.Signals):
+        return f"was ended by {signal.Signals(status - 128).name}"
+    return f"exited with status {status}" if status else None

@@ -1,0 +1,90 @@
+"""A worker's part in a `command:` job: run the script once for each order, and say how it ended."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from orchestrator.rank import keeper
+from orchestrator.rank.link import Link, Signals, Superseded
+from orchestrator.rank.messages import Execute, Exited, Offer, Ready
+from orchestrator.spec import Job
+
+
+def run_commands(link: Link, job: Job) -> None:
+    listener = _offer(link)
+    link.send(Ready())
+    stores: list[Any] = []
+    try:
+        while next_order := link.next_order():
+            order, signals = next_order
+            assert isinstance(order, Execute)
+            with _start(job, order, link.address) as script:
+                # Rank 0 serves the rendezvous store, as torchrun's agent does, until the next attempt.
+                stores[:] = [_serve_store(listener)] if order.variables["RANK"] == "0" else []
+                listener.close()
+                listener = _offer(link)
+                _watch(script, link, signals)
+            link.send(Exited(status=script.returncode))
+    except Superseded:
+        pass
+    finally:
+        listener.close()
+
+
+def _offer(link: Link) -> socket.socket:
+    """Holds a port, on the cluster's network alone, in case this worker becomes rank 0."""
+    family = socket.AF_INET6 if ":" in link.address else socket.AF_INET
+    listener = socket.create_server((link.address, 0), family=family, backlog=4096)
+    gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    link.send(Offer(address=link.address, port=listener.getsockname()[1], gpus=gpus))
+    return listener
+
+
+def _serve_store(listener: socket.socket) -> Any:
+    import torch.distributed as dist
+
+    host, port = listener.getsockname()[:2]
+    store: Any = dist.TCPStore  # type: ignore[attr-defined]
+    return store(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def _start(job: Job, order: Execute, address: str) -> subprocess.Popen[bytes]:
+    assert job.command is not None
+    words = ["/bin/sh", "-c", job.command] if isinstance(job.command, str) else job.command
+    cards = (
+        name for name, addresses in psutil.net_if_addrs().items() if address in (a.address for a in addresses)
+    )
+    defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if card := next(cards, None):
+        defaults["GLOO_SOCKET_IFNAME"] = card
+    ours = {
+        "OMP_NUM_THREADS": str(job.resources.torch_threads),
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),  # For `python`.
+    }
+    return subprocess.Popen(
+        [sys.executable, "-P", keeper.__file__, str(job.recovery.stop_grace_s), *words],
+        stdin=subprocess.PIPE,
+        bufsize=0,
+        env=defaults | dict(os.environ) | ours | job.env | order.variables,
+        start_new_session=True,
+    )
+
+
+def _watch(script: subprocess.Popen[bytes], link: Link, signals: Signals) -> None:
+    def wake_at_its_end() -> None:
+        script.wait()
+        link.wake()
+
+    threading.Thread(target=wake_at_its_end, name="script", daemon=True).start()
+    link.wait(lambda: script.returncode is not None or signals.pause)
+    if script.returncode is None and script.stdin:
+        with contextlib.suppress(BrokenPipeError):
+            script.stdin.write(b"\n")
+        link.wait(lambda: script.returncode is not None)

@@ -1,0 +1,41 @@
+"""A worker proves that it sees the controller's storage, so that no save is scattered over private disks."""
+
+import socket
+import time
+import uuid
+
+from orchestrator.errors import InputError
+from orchestrator.rank.link import Link
+from orchestrator.rank.messages import Build
+from orchestrator.runs.folder import RunFolder, owner_key
+from orchestrator.store import open_store
+
+_PATIENCE_S = 3.0  # A network file system can take a moment to show a new file.
+
+
+def prove_storage(link: Link, order: Build) -> None:
+    if (witness := order.witness) is None:
+        return
+    run, deadline = RunFolder(open_store(witness.run)), time.monotonic() + _PATIENCE_S
+    while True:
+        try:
+            problem = "does not see the controller's"
+            if run.claim(witness.owner) == witness.claim:
+                if witness.must_write:
+                    run.store.put(
+                        key := owner_key(witness.owner, f"proof-{uuid.uuid4().hex}"), b"", durable=False
+                    )
+                    run.store.delete(key)
+                return
+        except OSError as error:
+            problem = f"cannot use ({error.strerror})"
+            if order.is_late:  # The store has worked for this run, so it is down, and the others train on.
+                deadline = time.monotonic() + _PATIENCE_S
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"The node {link.address} ({socket.gethostname()}) {problem} {witness.run}. Set storage to "
+                "a folder that all nodes mount at the same path, or to an s3:// URL that all can reach.",
+                setting="storage",
+            )
+        link.await_news(lambda: False, 0.5)
+        link.check()

@@ -1,0 +1,65 @@
+"""Jobs that share a cluster."""
+
+from collections import Counter
+
+import ray
+from ray._private.state import actors
+
+from orchestrator.backends.ray_private import SharedValue
+from tests.lab import wait_until
+
+
+def start(lab, nodes, name="run", **settings):
+    run = lab.job(name, steps=400, evaluate=None, resources={"custom": {nodes.resource: 1}}, **settings)
+    return run, lab.start("run", run.job, "--address", nodes.address)
+
+
+def test_jobs_that_fit_only_one_at_a_time_take_turns_and_hold_nothing_meanwhile(lab, nodes):
+    started = [start(lab, nodes, name, ranks=2, backend="threads") for name in ("one", "two", "three")]
+    for run, _ in started:
+        run.wait_for(lambda status: status.reason)
+
+    with lab.holding():
+        nodes.add(slots=3)
+        wait_until(lambda: any(run.status.step for run, _ in started))
+        wait_until(lambda: sum("other work" in (run.status.reason or "") for run, _ in started) == 2)
+        assert nodes.free_slots() == 1
+
+    assert [process.wait() for _, process in started] == [0, 0, 0]
+    assert [len(run.events("attempt")) for run, _ in started] == [1, 1, 1]
+
+
+def test_a_job_that_cannot_fit_says_why_and_shows_its_demand(lab, nodes):
+    nodes.add(slots=1)
+    run, process = start(lab, nodes, ranks=2)
+
+    reason = run.wait_for(lambda status: status.reason).reason
+
+    assert f"Each needs 1 CPU, 1 {nodes.resource}" in reason
+    assert f"127.0.0.1 has 1 CPU, 1 {nodes.resource}" in reason
+    (demand,) = [group for group in ray.util.placement_group_table().values() if group["state"] == "PENDING"]
+    assert [bundle[nodes.resource] for bundle in demand["bundles"].values()] == [1, 1]
+    assert (lab.cli("stop", "run").returncode, process.wait()) == (0, 0)
+
+
+def test_the_turn_of_a_controller_that_died_is_taken_back(lab, ray_address):
+    assert SharedValue("orchestrator turn").claim(b"never renewed")
+
+    assert lab.job(backend="threads").run().status.state == "succeeded"
+
+
+def test_ranks_per_node_with_an_accelerator_type_and_memory(lab, nodes):
+    kind = {"accelerator_type:T4": 1}
+    roomy = [nodes.add(slots=4, memory=2**31, resources=kind) for _ in range(2)]
+    nodes.add(slots=4, memory=2**31)
+    nodes.add(slots=4, memory=2**30, resources=kind)
+    needs = {"accelerator": "T4", "memory": "600MiB", "custom": {nodes.resource: 1}}
+    run = lab.job(steps=400, ranks=4, ranks_per_node=2, resources=needs)
+
+    with lab.holding():
+        process = lab.start("run", run.job, "--address", nodes.address)
+        pids = {rank.pid for rank in run.wait_for(lambda status: status.ranks).ranks}
+        used = Counter(actor["Address"]["NodeID"] for actor in actors().values() if actor["Pid"] in pids)
+
+    assert used == dict.fromkeys(roomy, 2)
+    assert process.wait() == 0
