@@ -11,25 +11,34 @@ from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Status
 from orchestrator.spec import JobFile
-from orchestrator.store import open_store
+from orchestrator.store import is_url, open_store
 
 Place = str | os.PathLike[str]
 
 
 def folder_for(file: JobFile, storage: Place | None) -> RunFolder:
     """A `storage` given here starts from the working directory, and the job's own from its file."""
-    root = file.folder / Path(file.job.storage).expanduser() if storage is None else os.fspath(storage)
+    root = file.job.storage if storage is None else os.fspath(storage)
+    if storage is None and not is_url(root):
+        root = str(file.folder / Path(root).expanduser())
     return RunFolder(open_store(f"{root}/{file.job.name}"))
 
 
 def find_run(run: Place, storage: Place) -> tuple[RunFolder, Status]:
-    """`run` is a run's folder, or its name under `storage`."""
+    """`run` is a run's folder or URL, or its name under `storage`."""
     run, storage = os.fspath(run), os.fspath(storage)
+    places = [f"{storage}/{unicodedata.normalize('NFC', run)}", run]
     with readable():
-        for place in (f"{storage}/{unicodedata.normalize('NFC', run)}", run):
+        if is_url(run):
+            places = [run]
+        elif is_url(storage) and "/" in run:  # No name has a slash.
+            places, storage = [run], "runs"
+        for place in places:
             folder = RunFolder(open_store(place))
             if status := folder.status():
                 return folder, status
+        if is_url(run):
+            raise InputError(f"There is no run at {run}. {_suggest_url(open_store(run).url)}")
         near = difflib.get_close_matches(run, open_store(storage).folders(), n=1)
     if Path(run).is_file():
         raise InputError(f"{run} is a file. Give the run's folder, which is <storage>/<name>.")
@@ -38,6 +47,14 @@ def find_run(run: Place, storage: Place) -> tuple[RunFolder, Status]:
         f"There is no run {run}, as a folder or under {storage}. "
         + (f"Did you mean {near[0]}?" if near and near[0] != run else remedy)
     )
+
+
+def _suggest_url(url: str) -> str:
+    parent, _, name = url.rpartition("/")
+    near = difflib.get_close_matches(name, open_store(parent).folders(), n=1) if is_url(parent) else []
+    if near and near[0] != name:
+        return f"Did you mean {parent}/{near[0]}?"
+    return "A run's URL is <storage>/<name>, and `orchestrator list --storage URL` shows the names."
 
 
 @contextlib.contextmanager

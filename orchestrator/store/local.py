@@ -1,4 +1,4 @@
-"""Where runs live. The interface has no append and no rename of a key, because object stores have none."""
+"""A store on a file system."""
 
 import contextlib
 import os
@@ -6,55 +6,15 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Self
 
-from orchestrator.errors import InputError
-
-Chunks = Iterable[bytes | memoryview]
-
-
-class Store(Protocol):
-    """Keys are relative paths with `/`. A missing key is a `FileNotFoundError`, other trouble `OSError`."""
-
-    @property
-    def url(self) -> str:
-        """What `open_store` takes to reach the same place from anywhere."""
-
-    def put(self, key: str, data: bytes | Chunks, *, durable: bool = True) -> None:
-        """Readers see the old value or the whole new one. A durable value survives a power cut."""
-
-    def put_if_absent(self, key: str, data: bytes) -> bool:
-        """Of several callers at once, exactly one gets True."""
-
-    def get(self, key: str) -> bytes: ...
-
-    def get_range(self, key: str, start: int, stop: int) -> bytes:
-        """Fewer bytes come back if the value ends early."""
-
-    def list(self, folder: str) -> dict[str, int]:
-        """The size of every key below `folder`, at any depth, in the order of the keys."""
-
-    def folders(self, folder: str = "") -> Iterable[str]:
-        """The names of the folders directly inside, sorted."""
-
-    def delete(self, key: str) -> None:
-        """Deleting a missing key is no error."""
-
-    def free_bytes(self) -> int | None:
-        """None where there is no limit to speak of."""
-
-    def move_to(self, url: str) -> None:
-        """Moves everything. Only for a store that nobody is writing to."""
-
-
-def open_store(url: str | Path) -> Store:
-    if "://" in str(url):
-        raise InputError(f"{url} is a URL, and runs live on a file system. Give a folder.")
-    return LocalStore(Path(url).expanduser().resolve())
+from orchestrator.store.interface import Chunks, refuse_outside
 
 
 class LocalStore:
     """A folder on a local or shared file system."""
+
+    is_remote = False
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -62,6 +22,9 @@ class LocalStore:
     @property
     def url(self) -> str:
         return str(self._root)
+
+    def hasty(self) -> Self:
+        return self
 
     def put(self, key: str, data: bytes | Chunks, *, durable: bool = True) -> None:
         path = self._path(key)
@@ -87,11 +50,11 @@ class LocalStore:
 
     def list(self, folder: str) -> dict[str, int]:
         sizes = {}
-        for parent, _, names in os.walk(self._path(folder)):
-            prefix = Path(parent).relative_to(self._root).as_posix()
+        for parent, _, names in os.walk(self._path(folder), onerror=_raise_unless_missing):
+            prefix = Path(parent).relative_to(self._root)
             for name in names:
                 with contextlib.suppress(FileNotFoundError):  # Deleted while we looked.
-                    sizes[f"{prefix}/{name}"] = Path(parent, name).stat().st_size
+                    sizes[(prefix / name).as_posix()] = Path(parent, name).stat().st_size
         return dict(sorted(sizes.items()))
 
     def folders(self, folder: str = "") -> Iterable[str]:
@@ -111,8 +74,7 @@ class LocalStore:
         self._root.rename(url)
 
     def _path(self, key: str) -> Path:
-        if key.startswith("/") or ".." in key.split("/"):
-            raise PermissionError(f"{key} points outside {self._root}")
+        refuse_outside(key, self.url)
         return self._root / key
 
     @contextlib.contextmanager
@@ -133,6 +95,12 @@ class LocalStore:
         if durable:  # A name is kept by the folder that holds it.
             for named in (path, *new_folders):
                 _sync_folder(named.parent)
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    """A folder that cannot be read must not pass for an empty one."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
 
 
 def _sync_folder(folder: Path) -> None:

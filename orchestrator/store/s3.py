@@ -1,0 +1,213 @@
+"""A store below a prefix of an S3 bucket."""
+
+import contextlib
+import errno
+import itertools
+import uuid
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from pathlib import PurePosixPath
+
+from orchestrator.errors import InputError
+from orchestrator.store.interface import Chunks, refuse_outside
+from orchestrator.store.s3_client import HASTY, USUAL, Client, Effort, Refused, Reply
+
+SCHEME = "s3://"
+
+_PART_BYTES = 16 * 2**20
+_PARTS_IN_FLIGHT = 4
+_PARTS_OF_ONE_SIZE = 2_000  # Then the size doubles, since an upload may have only 10,000.
+_COPY_BYTES = 2**30
+_PAGE_KEYS = 1_000
+# Metadata that names one write. It tells a retry whether the try before had landed after all.
+_MARK = "write"
+
+
+class S3Store:
+    is_remote = True
+
+    def __init__(self, url: str, effort: Effort = USUAL) -> None:
+        self._bucket, _, path = url.removeprefix(SCHEME).partition("/")
+        folders = [name for name in path.split("/") if name not in ("", ".")]
+        if not self._bucket or ".." in folders:
+            raise InputError(f"{url} is no place in S3. Write s3://bucket/prefix.", setting="storage")
+        self._prefix = "".join(f"{name}/" for name in folders)
+        self._client = Client(self._bucket, effort)
+        self._honours_conditions = False
+
+    @property
+    def url(self) -> str:
+        return f"{SCHEME}{self._bucket}/{self._prefix}".removesuffix("/")
+
+    def hasty(self) -> "S3Store":
+        return S3Store(self.url, HASTY)
+
+    def put(self, key: str, data: bytes | Chunks, *, durable: bool = True) -> None:
+        parts = _cut([data] if isinstance(data, bytes) else data)
+        first = next(parts)
+        if len(first) < _PART_BYTES:
+            self._client.ask("put_object", Key=self._key(key), Body=first)
+        else:
+            self._upload(key, "upload_part", ({"Body": part} for part in itertools.chain([first], parts)))
+
+    def put_if_absent(self, key: str, data: bytes) -> bool:
+        if not self._honours_conditions:
+            self._require_conditions(key)
+        return self._create(key, data)
+
+    def get(self, key: str) -> bytes:
+        data: bytes = self._client.ask("get_object", Key=self._key(key))["Body"]
+        return data
+
+    def get_range(self, key: str, start: int, stop: int) -> bytes:
+        data: bytes = self._get_range(key, start, stop).get("Body", b"") if start < stop else b""
+        return data
+
+    def size(self, key: str) -> int:
+        reply = self._get_range(key, 0, 1)
+        return int(reply["ContentRange"].rpartition("/")[2]) if reply.get("Body") else 0
+
+    def list(self, folder: str) -> dict[str, int]:
+        entries = (entry for page in self._pages(folder) for entry in page.get("Contents", ()))
+        sizes = {entry["Key"].removeprefix(self._prefix): entry["Size"] for entry in entries}
+        # Consoles and some servers stand an empty key in for a folder.
+        return {key: sizes[key] for key in sorted(sizes) if key and not key.endswith("/")}
+
+    def folders(self, folder: str = "") -> Iterable[str]:
+        pages = self._pages(folder, Delimiter="/")
+        names = {entry["Prefix"].split("/")[-2] for page in pages for entry in page.get("CommonPrefixes", ())}
+        return sorted(names - {""})
+
+    def delete(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._client.ask("delete_object", Key=self._key(key))
+
+    def free_bytes(self) -> None:
+        return None
+
+    def move_to(self, url: str) -> None:
+        """The server copies. Nothing is deleted until all of it is there."""
+        target, sizes = S3Store(url), self.list("")
+        for key, size in sizes.items():
+            target._copy({"Bucket": self._bucket, "Key": self._key(key)}, size, key)
+        # If this is cut short, a folder keeps its first keys. So a run never has records without a claim.
+        for key in sorted(list(sizes)[::-1], key=lambda key: key.partition("/")[0]):
+            self.delete(key)
+        # Servers that keep real directories would go on listing the empty ones.
+        for folder in sorted({str(p) for key in sizes for p in PurePosixPath(key).parents[:-1]})[::-1]:
+            with contextlib.suppress(OSError):
+                self.delete(f"{folder}/")
+
+    def _key(self, key: str) -> str:
+        refuse_outside(key, self.url)
+        return self._prefix + key
+
+    def _pages(self, folder: str, **arguments: str) -> Iterator[Reply]:
+        prefix = self._key(f"{folder}/" if folder else "")
+        while True:
+            page = self._client.ask("list_objects_v2", Prefix=prefix, MaxKeys=_PAGE_KEYS, **arguments)
+            if "IsTruncated" not in page and "Name" not in page:  # Any web page parses as an empty listing.
+                raise OSError(errno.EPROTO, "the server is not S3. Check AWS_ENDPOINT_URL", self.url)
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _get_range(self, key: str, start: int, stop: int) -> Reply:
+        """Empty if the value ends before `start`."""
+        try:
+            reply = self._client.ask("get_object", Key=self._key(key), Range=f"bytes={start}-{stop - 1}")
+        except Refused as refusal:
+            if refusal.code == "InvalidRange":
+                return {}
+            raise
+        if reply["Body"] and "ContentRange" not in reply:
+            raise OSError(errno.ENOTSUP, "the server ignores byte ranges", f"{self.url}/{key}")
+        return reply
+
+    def _create(self, key: str, data: bytes) -> bool:
+        mark = uuid.uuid4().hex
+        try:
+            self._client.ask(
+                "put_object", Key=self._key(key), Body=data, IfNoneMatch="*", Metadata={_MARK: mark}
+            )
+        except Refused as refusal:
+            if refusal.code == "PreconditionFailed":
+                return self._bears(key, mark)
+            raise self._no_conditions() if refusal.code == "NotImplemented" else refusal from None
+        return True
+
+    def _require_conditions(self, key: str) -> None:
+        """On a key of its own, because a server that ignores the condition would overwrite the real one."""
+        trial = f"{key}.{uuid.uuid4().hex}.draft"
+        self._create(trial, b"first")
+        overwritten = self._create(trial, b"second")
+        self.delete(trial)
+        if overwritten:
+            raise self._no_conditions()
+        self._honours_conditions = True
+
+    def _no_conditions(self) -> OSError:
+        problem = (
+            "the server does not honour conditional writes (If-None-Match), "
+            "so two controllers could own one run. Upgrade it"
+        )
+        return OSError(errno.ENOTSUP, problem, self.url)
+
+    def _bears(self, key: str, mark: str) -> bool:
+        # Not HEAD, whose errors have no body to tell them apart.
+        reply = self._get_range(key, 0, 1) or self._client.ask("get_object", Key=self._key(key))
+        return mark in reply.get("Metadata", {}).values()
+
+    def _copy(self, source: dict[str, str], size: int, key: str) -> None:
+        if size <= _COPY_BYTES:
+            self._client.ask("copy_object", Key=self._key(key), CopySource=source)
+        else:
+            spans = (f"bytes={at}-{min(at + _COPY_BYTES, size) - 1}" for at in range(0, size, _COPY_BYTES))
+            self._upload(
+                key, "upload_part_copy", ({"CopySource": source, "CopySourceRange": s} for s in spans)
+            )
+
+    def _upload(self, key: str, operation: str, parts: Iterable[Reply]) -> None:
+        client, mark = self._client, uuid.uuid4().hex
+        begun = client.ask("create_multipart_upload", Key=self._key(key), Metadata={_MARK: mark})
+        upload = {"Key": self._key(key), "UploadId": begun["UploadId"]}
+        sent: list[Future[Reply]] = []
+        try:
+            for number, part in enumerate(parts, 1):
+                sent.append(client.start(operation, **upload, PartNumber=number, **part))
+                if number >= _PARTS_IN_FLIGHT:
+                    sent[-_PARTS_IN_FLIGHT].result()
+            replies = (future.result() for future in sent)
+            listed = [
+                {"PartNumber": number, "ETag": reply.get("CopyPartResult", reply)["ETag"]}
+                for number, reply in enumerate(replies, 1)
+            ]
+            client.ask("complete_multipart_upload", **upload, MultipartUpload={"Parts": listed})
+        except BaseException as error:
+            for future in sent:
+                future.cancel()
+            if isinstance(error, Refused) and error.code == "NoSuchUpload":
+                with contextlib.suppress(FileNotFoundError):
+                    if self._bears(key, mark):
+                        return
+            with contextlib.suppress(OSError):
+                Client(self._bucket, HASTY).ask("abort_multipart_upload", **upload)
+            raise
+
+
+def _cut(chunks: Chunks) -> Iterator[bytes]:
+    """Whole parts and then the rest. There is always at least one, which may be empty."""
+    held: list[bytes] = []
+    count, room = 0, _PART_BYTES
+    for chunk in chunks:
+        rest = memoryview(chunk).cast("B") if len(chunk) else memoryview(b"")
+        while len(rest) >= room:
+            yield b"".join([*held, rest[:room]])
+            rest, held, count = rest[room:], [], count + 1
+            room = _PART_BYTES << count // _PARTS_OF_ONE_SIZE
+        if rest:
+            held.append(bytes(rest))  # The caller may reuse its buffer for the next chunk.
+            room -= len(rest)
+    if held or not count:
+        yield b"".join(held)

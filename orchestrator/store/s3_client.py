@@ -1,0 +1,163 @@
+"""Single requests to S3: their time limits, their retries, and what their failures mean.
+
+s3fs supplies the session and the event loop. Its file interface is not used, because that caches listings
+and reports a missing bucket, or any 404 from a gateway, as a missing file.
+"""
+
+import asyncio
+import errno
+import functools
+import os
+import random
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.store.interface import Unreachable
+
+Reply = dict[str, Any]
+
+_SLOWEST_BYTES_PER_S = 128 * 1024
+_READ_BYTES = 2**20
+_FIRST_PAUSE_S = 0.2
+# The server may move gigabytes before it answers these.
+_SLOW_OPERATIONS = {"complete_multipart_upload", "copy_object", "upload_part_copy"}
+_SLOW_OPERATION_S = 120.0
+_PASSING_CODES = {"ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "SlowDown"}
+_CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+
+
+class Refused(OSError):
+    """An answer that another try would not change. `code` is S3's name for it."""
+
+    code = ""
+
+
+@dataclass(frozen=True)
+class Effort:
+    tries: int
+    silence_s: float  # A try ends after this long without an answer.
+    silent_tries: int
+
+
+USUAL = Effort(tries=4, silence_s=10.0, silent_tries=2)
+HASTY = Effort(tries=2, silence_s=5.0, silent_tries=1)
+
+
+class Client:
+    def __init__(self, bucket: str, effort: Effort) -> None:
+        self._bucket = bucket
+        self._effort = effort
+        settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        self._s3fs = _connect(os.getpid(), settings)
+
+    def ask(self, operation: str, **arguments: Any) -> Reply:
+        """Takes boto's names. A reply's `Body` is bytes."""
+        future = self.start(operation, **arguments)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After a signal, the request must not go on behind the caller's back.
+
+    def start(self, operation: str, **arguments: Any) -> Future[Reply]:
+        return asyncio.run_coroutine_threadsafe(self._persist(operation, arguments), self._s3fs.loop)
+
+    async def _persist(self, operation: str, arguments: Reply) -> Reply:
+        effort, tries, silences = self._effort, 0, 0
+        while True:
+            try:
+                return await self._try(operation, arguments)
+            except Exception as error:  # botocore, aiohttp and asyncio share no narrower base.
+                failure = _translate(error, self._bucket)
+                key = arguments.get("Key", arguments.get("Prefix", ""))
+                failure.filename = f"s3://{self._bucket}/{key}".rstrip("/")
+                tries, silences = tries + 1, silences + (failure.errno == errno.ETIMEDOUT)
+                is_spent = tries == effort.tries or silences == effort.silent_tries
+                if is_spent or not isinstance(failure, Unreachable):
+                    raise failure from error
+            await asyncio.sleep(_FIRST_PAUSE_S * 2 ** (tries - 1) * random.SystemRandom().uniform(0.5, 1))
+
+    async def _try(self, operation: str, arguments: Reply) -> Reply:
+        silence_s = self._effort.silence_s
+        # The limits are kept here, since aiohttp has none for a server that stops reading an upload.
+        work_s = len(arguments.get("Body", b"")) / _SLOWEST_BYTES_PER_S
+        work_s += _SLOW_OPERATION_S if operation in _SLOW_OPERATIONS else 0
+        client = await self._s3fs.set_session()
+        async with asyncio.timeout(silence_s + work_s):
+            reply: Reply = await getattr(client, operation)(Bucket=self._bucket, **arguments)
+        if body := reply.get("Body"):
+            chunks = []
+            async with body:
+                while chunk := await asyncio.wait_for(body.read(_READ_BYTES), silence_s):
+                    chunks.append(chunk)
+            reply["Body"] = b"".join(chunks)
+        return reply
+
+
+@functools.cache
+def _connect(pid: int, settings: frozenset[tuple[str, str]]) -> Any:
+    """The arguments are the cache's key: a pooled worker may serve a job with other credentials next."""
+    try:
+        from s3fs import S3FileSystem
+    except ImportError:
+        raise InputError(
+            "s3:// needs the s3 extra. In orchestrator's folder, run: pip install '.[s3]'"
+        ) from None
+    config = {
+        "retries": {"total_max_attempts": 1},
+        "read_timeout": _SLOW_OPERATION_S,
+        # Many servers reject the newer checksums, and a checkpoint has hashes of its own.
+        "request_checksum_calculation": "when_required",
+        "response_checksum_validation": "when_required",
+    }
+    return S3FileSystem(skip_instance_cache=True, config_kwargs=config)
+
+
+def _translate(error: Exception, bucket: str) -> OSError:
+    import aiohttp
+    from botocore import exceptions as boto
+    from botocore.parsers import ResponseParserError
+
+    match error:
+        case boto.ClientError():
+            return _translate_answer(error.response, bucket)
+        case TimeoutError() | boto.ConnectTimeoutError() | boto.ReadTimeoutError():
+            return Unreachable(errno.ETIMEDOUT, f"{_server()} does not answer")
+        case boto.NoCredentialsError() | boto.PartialCredentialsError() | boto.ProfileNotFound():
+            return PermissionError(errno.EACCES, f"no AWS credentials were found. {_CREDENTIALS}")
+        case boto.SSLError():
+            return OSError(errno.EPROTO, f"{error}. Check AWS_ENDPOINT_URL and AWS_CA_BUNDLE")
+        case boto.ConnectionError():
+            return Unreachable(errno.EHOSTUNREACH, f"{_server()} cannot be reached")
+        case boto.HTTPClientError() | boto.IncompleteReadError() | aiohttp.ClientError() | ConnectionError():
+            return Unreachable(errno.ECONNRESET, f"the connection to {_server()} was cut")
+        case ResponseParserError():
+            return Unreachable(errno.EPROTO, f"{_server()} does not answer as S3 does")
+        case boto.CredentialRetrievalError():
+            return Unreachable(errno.EAGAIN, str(error).rstrip("."))
+    return OSError(errno.EIO, " ".join(str(error).split()).rstrip(".") or repr(error))
+
+
+def _translate_answer(reply: Reply, bucket: str) -> OSError:
+    status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code, message = (reply.get("Error", {}).get(field) or "" for field in ("Code", "Message"))
+    answer = f"{_server()} answered {code or status} ({message.rstrip('.') or 'no reason given'})"
+    if code == "NoSuchKey":
+        return FileNotFoundError(errno.ENOENT, "there is no such key")
+    if code == "NoSuchBucket":
+        return OSError(errno.ENXIO, f"{_server()} has no bucket {bucket}. Create it, or correct the name")
+    if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
+        return PermissionError(errno.EACCES, f"{answer}. {_CREDENTIALS}, and what they may do in {bucket}")
+    # A 404 without S3's code comes from a gateway that has lost the server behind it.
+    is_gateways = status == 404 and code in ("", "404")
+    if is_gateways or code in _PASSING_CODES or status in (408, 429) or (status >= 500 and status != 501):
+        return Unreachable(errno.EAGAIN, answer)
+    refusal = Refused(errno.EIO, answer)
+    refusal.code = {412: "PreconditionFailed", 416: "InvalidRange", 501: "NotImplemented"}.get(status, code)
+    return refusal
+
+
+def _server() -> str:
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    return f"S3 at {endpoint}" if endpoint else "S3"
