@@ -1,10 +1,13 @@
 """Which checkpoints to keep, and the removal of the rest."""
 
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from orchestrator.checkpoint.manifest import FOLDER, SaveId
 from orchestrator.spec import Checkpointing
 from orchestrator.store import Store
+
+_DELETES_AT_ONCE = 10
 
 
 def expired(good: Sequence[SaveId], bests: Collection[SaveId], policy: Checkpointing) -> list[SaveId]:
@@ -23,7 +26,8 @@ def sweep(store: Store, in_use: Collection[str], owner: int) -> None:
     No save of `owner` may be in flight. A later owner's files are not ours to judge.
     """
     keys = store.list(FOLDER)
-    for key in keys:
-        save = SaveId.of_key(key)
-        if save and save.owner <= owner and save.manifest_key not in keys and key not in in_use:
-            store.delete(key)
+    saves = {key: save for key in keys if key not in in_use and (save := SaveId.of_key(key))}
+    unused = [key for key, save in saves.items() if save.owner <= owner and save.manifest_key not in keys]
+    # There is a file for each rank, and the controller waits for this.
+    with ThreadPoolExecutor(_DELETES_AT_ONCE if store.is_remote else 1) as pool:
+        list(pool.map(store.delete, unused))

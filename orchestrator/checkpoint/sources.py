@@ -1,5 +1,7 @@
-"""Find first weights on a disk, at a URL or on the Hugging Face hub, and read their headers."""
+"""Find first weights on a disk, at a URL, in S3 or on the Hugging Face hub, and read their headers."""
 
+import contextlib
+import fnmatch
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote, urlsplit
 
@@ -8,8 +10,10 @@ from pydantic import BaseModel, ValidationError
 from orchestrator.checkpoint.tensorfile import MAX_HEADER_BYTES, read_header
 from orchestrator.errors import InputError
 from orchestrator.placement import StoredTensor, WeightLocation, WeightSource
+from orchestrator.store import patiently
 
 _HUB = "hf://"
+_S3 = "s3://"
 _WEB = ("http://", "https://")
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
 
@@ -61,6 +65,20 @@ class _WebFolder(Folder):
         return f"{self.location.root}/{quote(file)}?{self.location.query}".removesuffix("?")
 
 
+class _S3Folder(Folder):
+    def __init__(self, location: WeightLocation) -> None:
+        from orchestrator.store.s3 import S3Store
+
+        super().__init__(location)
+        self._store = S3Store(location.root)
+
+    def size(self, file: str) -> int:
+        return self._store.size(file)
+
+    def read_range(self, file: str, start: int, stop: int) -> bytes:
+        return patiently(lambda: self._store.get_range(file, start, stop))
+
+
 class _HubFolder(Folder):
     """Headers come by range. Weights go through the hub's cache, which ranks and later runs share."""
 
@@ -104,6 +122,8 @@ class _Index(BaseModel):
 def open_folder(location: WeightLocation) -> Folder:
     if location.root.startswith(_HUB):
         return _HubFolder(location)
+    if location.root.startswith(_S3):
+        return _S3Folder(location)
     return _WebFolder(location) if location.root.startswith(_WEB) else Folder(location)
 
 
@@ -133,20 +153,40 @@ def _locate(source: str, folder: Path) -> tuple[WeightLocation, tuple[str, ...]]
         parent, _, name = url.path.rpartition("/")
         root = f"{url.scheme}://{url.netloc}{quote(parent, safe='/%:@+=,')}"
         return WeightLocation(root=root, query=url.query), (unquote(name),) if name else _USUAL_FILES
+    if source.startswith(_S3):
+        return _locate_in_s3(source)
     if "://" in source:
-        raise InputError("give a path, an http(s) URL or hf://org/model.")
+        raise InputError("give a path, an http(s) URL, s3://bucket/key or hf://org/model.")
     # Not resolved, because a file in the hub's cache is a link to a blob with no siblings.
     path = (folder / Path(source).expanduser()).absolute()
     if path.is_dir():
-        return WeightLocation(root=str(path)), (*_USUAL_FILES, *_only_weights_in(path))
+        return WeightLocation(root=str(path)), (
+            *_USUAL_FILES,
+            *_only_weights([f.name for f in path.iterdir()]),
+        )
     if not path.exists():
         raise InputError(f"{path} does not exist. Correct the path; a hub model is written hf://org/model.")
     return WeightLocation(root=str(path.parent)), (path.name,)
 
 
-def _only_weights_in(folder: Path) -> tuple[str, ...]:
-    found = list(folder.glob("*.safetensors.index.json")) or list(folder.glob("*.safetensors"))
-    return (found[0].name,) if len(found) == 1 else ()
+def _locate_in_s3(source: str) -> tuple[WeightLocation, tuple[str, ...]]:
+    from orchestrator.store.s3 import S3Store
+
+    store = S3Store(source)
+    parent, _, name = store.url.rpartition("/")
+    if parent.startswith(_S3) and not source.endswith("/"):
+        # Asked first, since reading a file takes no permission to list.
+        with contextlib.suppress(FileNotFoundError):
+            S3Store(parent).size(name)
+            return WeightLocation(root=parent), (name,)
+    if not (keys := store.list("")):
+        raise InputError("there is no such key, and nothing below it. Correct the URL.")
+    return WeightLocation(root=store.url), (*_USUAL_FILES, *_only_weights([k for k in keys if "/" not in k]))
+
+
+def _only_weights(names: list[str]) -> tuple[str, ...]:
+    found = fnmatch.filter(names, "*.safetensors.index.json") or fnmatch.filter(names, "*.safetensors")
+    return (found[0],) if len(found) == 1 else ()
 
 
 def _first_present(files: Folder, candidates: tuple[str, ...]) -> tuple[str, int]:

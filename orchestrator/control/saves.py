@@ -15,7 +15,7 @@ from orchestrator.rank.messages import Saved, Settled
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.ownership import Ownership
 from orchestrator.spec import Job
-from orchestrator.store import Store
+from orchestrator.store import Store, Unreachable, patiently
 
 _RETRY_AFTER_S = 2.0
 
@@ -46,7 +46,7 @@ class Fallbacks:
     def _open_newest(self) -> None:
         while self._saves:
             try:
-                self.newest = read_manifest(self._store, self._saves[-1])
+                self.newest = patiently(lambda: read_manifest(self._store, self._saves[-1]))
                 return
             except Damaged as error:
                 self._drop(self._saves[-1], str(error))
@@ -74,13 +74,16 @@ class Saves:
     ) -> None:
         self._job = job
         self._ownership = ownership
-        self._store = ownership.run.store
+        self._store = ownership.hasty.store
         self._journal = journal
         self._reach = reach
         self.fallbacks = Fallbacks(
-            self._store, candidates, lambda text: journal.event("damage", text, "warning")
+            ownership.run.store, candidates, lambda text: journal.event("damage", text, "warning")
         )
         self._reports: list[Saved] = []
+        self._owed: list[
+            Manifest
+        ] = []  # Their files are written, and an outage kept them from being committed.
         self._summaries: dict[SaveId, tuple[bool, list[str]]] = {}  # Whether it was the best, and its files.
         self._settled_at = 0.0
         self._failing_since: float | None = None
@@ -130,8 +133,10 @@ class Saves:
                 error = refusal.strerror or repr(refusal)
         if error is not None:
             self._note_failure(report.id, error, now)
-        with contextlib.suppress(OSError):  # The next save prunes what this one could not.
-            self._prune()
+        # After a failure, a disk may need the room. A remote store would only keep the controller waiting.
+        if error is None or not self._store.is_remote:
+            with contextlib.suppress(OSError):  # The next save prunes what this one could not.
+                self._prune()
         return Settled(step=report.id.step, frozen=self.frozen_hashes)
 
     def _commit(self, parts: Sequence[Part]) -> None:
@@ -146,10 +151,32 @@ class Saves:
             self._journal.caveat(f"the ranks disagree on {key}, so the recipe's state depends on the rank")
         manifest = assemble(parts, self.fallbacks.newest, time.time())
         self._reach("commit", save.step)
-        self._journal.flush(durable=True)
+        self._owed = [owed for owed in self._owed if owed.id.step <= save.step]  # The run may have gone back.
+        try:
+            self._journal.flush(durable=True)
+            while self._owed:
+                self._put_manifest(self._owed[0])
+                del self._owed[0]
+        except Unreachable:
+            if self._is_irreplaceable(manifest):
+                self._owed.append(manifest)
+            raise
         self._reach("manifest", save.step)
+        try:
+            self._put_manifest(manifest)
+        except Unreachable:  # It may have landed, or land yet, so its files must not be swept.
+            self._owed.append(manifest)
+            raise
+
+    def _is_irreplaceable(self, manifest: Manifest) -> bool:
+        policy = self._job.checkpoint
+        return manifest.id.step in policy.keep_steps or (policy.best is not None and manifest.is_best)
+
+    def _put_manifest(self, manifest: Manifest) -> None:
+        save = manifest.id
         self._store.put(save.manifest_key, manifest.encode())
         self.fallbacks.add(manifest)
+        self._summaries[save] = manifest.is_best, list(manifest.files)
         self._journal.update(checkpoint=save.step)
         self._journal.event("checkpoint", f"Saved step {save.step}.", "detail", step=save.step)
 
@@ -165,7 +192,7 @@ class Saves:
         self._ownership.confirm()
         saves = committed(self._store)
         self._summaries = {save: summary for save in saves if (summary := self._summarise(save))}
-        line = self._ownership.run.line(self._ownership.number)
+        line = self._ownership.hasty.line(self._ownership.number)
         good = [save for save in on_line(self._summaries, line) if save not in self.fallbacks.damaged]
         if self._failing_since is None:  # Only then is the newest one known to be good.
             for save in expired(

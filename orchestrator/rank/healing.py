@@ -1,15 +1,20 @@
 """Brings the ranks of a new attempt to one state: the newest in anyone's memory, or else the checkpoint's."""
 
-from typing import Literal
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, TypeVar
 
 from orchestrator.checkpoint.manifest import SaveId, State
 from orchestrator.checkpoint.reading import CheckpointReader
+from orchestrator.errors import RunError
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.replica import Replica, Snapshot
 from orchestrator.rank.transfer import list_contents, transfer
-from orchestrator.store import Store
+from orchestrator.store import Store, Unreachable, patiently
 
 Source = Literal["first weights", "checkpoint", "memory"]
+Result = TypeVar("Result")
 
 
 def heal(replica: Replica, attempt: Attempt, store: Store, checkpoint: SaveId | None) -> Source:
@@ -33,13 +38,34 @@ def heal(replica: Replica, attempt: Attempt, store: Store, checkpoint: SaveId | 
 
 def load_checkpoint(replica: Replica, attempt: Attempt, store: Store, checkpoint: SaveId) -> None:
     """Raises `Damaged`, with the replica untouched."""
-    reader, tensors = CheckpointReader(store, checkpoint), {}
+    reader, tensors = _despite_outage(partial(CheckpointReader, store, checkpoint), replica, attempt), {}
     for key in reader.manifest.tensors:
-        tensors[key] = replica.layout.read(reader, key)
+        tensors[key] = _despite_outage(partial(replica.layout.read, reader, key), replica, attempt)
         attempt.link.progress(warm=False)
     attempt.reach("heal", checkpoint.step)
     attempt.group.gather(None)  # If it is damaged for one rank, no other may go on from it.
     replica.restore(Snapshot(reader.manifest.state, tensors))
+
+
+def _despite_outage(read: Callable[[], Result], replica: Replica, attempt: Attempt) -> Result:
+    """The wait is neither a stall nor this rank's failure, and a newer order ends it."""
+    has_told = False
+
+    def on_outage(error: Unreachable) -> None:
+        nonlocal has_told
+        if not has_told:
+            print(f"Waiting to load the checkpoint: {error.strerror}.", file=sys.stderr, flush=True)
+            has_told = True
+        attempt.link.progress(warm=False)
+        attempt.link.check()
+
+    try:
+        return patiently(read, replica.job.recovery.stall_timeout_s, on_outage)
+    except Unreachable as error:
+        raise RunError(
+            f"{error.filename} could not be read within recovery.stall_timeout: {error.strerror}. "
+            "Fix that, then resume."
+        ) from None
 
 
 def _copy_from(source: int, replica: Replica, attempt: Attempt, behind: bool) -> None:

@@ -11,10 +11,10 @@ from orchestrator.checkpoint.tensors import as_bytes, info_of
 from orchestrator.checkpoint.writing import write_file
 from orchestrator.placement import StoredTensor
 from orchestrator.rank.attempt import Attempt
-from orchestrator.rank.link import Link
+from orchestrator.rank.link import Link, Superseded
 from orchestrator.rank.messages import Saved
 from orchestrator.rank.replica import Replica, Snapshot
-from orchestrator.store import Store
+from orchestrator.store import Store, Unreachable, patiently
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class _Staged:
     snapshot: Snapshot
     own: list[str]  # This rank's share.
     copies: Mapping[str, torch.Tensor]
+    patience_s: float
 
 
 class Saver:
@@ -35,6 +36,7 @@ class Saver:
         self._link = link
         self._copies: dict[str, torch.Tensor] = {}
         self._writing = False
+        self._is_cut_off = False
         self.last_begun = 0  # A step.
 
     def begin(self, save: SaveId, frozen_hashes: Mapping[str, str], attempt: Attempt) -> None:
@@ -55,20 +57,39 @@ class Saver:
             if needed:
                 self._copies[key] = _copy(tensor, kept.pop(key, None))
         attempt.reach("stage", save.step)
-        staged = _Staged(save, rank, snapshot, own, self._copies)
+        staged = _Staged(save, rank, snapshot, own, self._copies, self._patience_s(save.step))
         self._copies = {key: copy for key, copy in self._copies.items() if key not in snapshot.frozen}
         self._writing = True
         threading.Thread(target=self._write, args=(staged, attempt), name="save", daemon=True).start()
 
+    def _patience_s(self, step: int) -> float:
+        """A save waits out an outage only if no later one could stand in for it."""
+        job, best = self._replica.job, self._replica.progress.best
+        is_best = job.checkpoint.best is not None and best is not None and best.step == step
+        return job.recovery.stall_timeout_s if is_best or step in job.checkpoint.keep_steps else 0.0
+
     def _write(self, staged: _Staged, attempt: Attempt) -> None:
         save = staged.id
         try:
-            report = Saved(id=save, part=self._write_part(staged, attempt))
-        except Exception as error:
+            part = patiently(
+                lambda: self._try_part(staged, attempt), staged.patience_s, lambda _: self._link.check()
+            )
+            report = Saved(id=save, part=part)
+        except (Exception, Superseded) as error:
             report = Saved(id=save, part=None, error=getattr(error, "strerror", None) or repr(error))
         self._link.send(report)
         self._writing = False
         self._link.wake()
+
+    def _try_part(self, staged: _Staged, attempt: Attempt) -> Part:
+        try:
+            if self._is_cut_off:  # The next save waits for this one, and a small request fails sooner.
+                self._store.hasty().list(staged.id.folder)
+                self._is_cut_off = False
+            return self._write_part(staged, attempt)
+        except Unreachable:
+            self._is_cut_off = True
+            raise
 
     def _write_part(self, staged: _Staged, attempt: Attempt) -> Part:
         snapshot, copies = staged.snapshot, staged.copies

@@ -6,7 +6,6 @@ from typing import Any, Literal, Protocol
 
 from orchestrator.runs.ownership import Ownership
 from orchestrator.runs.records import Event, LogLine, Row, Status
-from orchestrator.runs.segments import SegmentWriter
 
 
 class Watcher(Protocol):
@@ -21,9 +20,7 @@ class Journal:
     def __init__(self, ownership: Ownership, watcher: Watcher | None) -> None:
         self._ownership = ownership
         self._watcher = watcher
-        self._events, self._metrics, self._logs = (
-            SegmentWriter(ownership.run.store, ownership.key(name)) for name in ("events", "metrics", "logs")
-        )
+        self._metrics, self._events, self._logs = map(ownership.open_stream, ("metrics", "events", "logs"))
 
     @property
     def status(self) -> Status:
@@ -62,7 +59,5 @@ class Journal:
             self._watcher.on_output(line)
 
     def flush(self, *, durable: bool = False) -> None:
-        self._ownership.confirm()
-        self._metrics.flush(durable=durable)
-        self._events.flush(durable=durable)
-        self._logs.flush()
+        """Unless it is to be durable, this does not wait for a remote store."""
+        self._ownership.flush(durable=durable)

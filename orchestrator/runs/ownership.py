@@ -8,15 +8,23 @@ import contextlib
 import shlex
 import threading
 import time
+from collections import deque
 from typing import Self
+
+from pydantic import ValidationError
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.process import ProcessId
 from orchestrator.runs.code import Code
 from orchestrator.runs.folder import RunFolder, code_key, owner_key
 from orchestrator.runs.records import Claim, Launch, Request, Status
+from orchestrator.runs.segments import SegmentWriter
+from orchestrator.store import Unreachable, patiently
+from orchestrator.store.patience import PATIENCE_S
 
 _RENEW_EVERY_S = 0.25
+_REMOTE_RENEW_EVERY_S = 2.0
+_LEAST_REMOTE_LEASE_S = 20.0  # One unanswered request must not let the claim lapse.
 
 
 class TakenOver(RunError):
@@ -32,13 +40,27 @@ def refuse_if_live(status: Status | None) -> None:
 
 
 class Ownership:
-    """Holds the run during a `with` block, and keeps publishing `status`, which renews the claim."""
+    """Holds the run during a `with` block, and keeps publishing `status`, which renews the claim.
+
+    With a remote store, the renewing thread also writes the streams and fetches the requests, so that the
+    controller's own thread waits for the network only when it asks for something durable.
+    """
 
     def __init__(self, run: RunFolder, status: Status, lease_s: float) -> None:
         self.run = run
         self.status = status
         self.number = 0
+        self.hasty = RunFolder(run.store.hasty())  # For the controller, which has ranks to look after.
+        self._is_remote = run.store.is_remote
+        if self._is_remote:
+            lease_s = max(lease_s, _LEAST_REMOTE_LEASE_S)
         self._claim = Claim(controller=ProcessId.current(), time=time.time(), lease_s=lease_s)
+        self._streams: list[SegmentWriter] = []
+        self._unwritten: deque[tuple[str, bytes]] = deque()
+        self._writing = threading.Lock()
+        self._requests: deque[Request] = deque()
+        self._taken_over: TakenOver | None = None
+        self._cut_off_at: float | None = None
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="ownership", daemon=True)
 
@@ -51,50 +73,118 @@ class Ownership:
                 self.number = last + 1
                 if self.run.store.put_if_absent(self.key("claim.json"), claim):
                     break
-            self._publish(durable=False)
+            with contextlib.suppress(Unreachable):  # The claim stands, and the first renewal follows.
+                self._publish(durable=False)
         except OSError as error:
+            remedy = (
+                ""
+                if self._is_remote
+                else " Make room or allow writing there, or set storage to another folder."
+            )
             raise InputError(
-                f"The run cannot be written to {self.run.store.url}: {error.strerror}. "
-                "Make room or allow writing there, or set storage to another folder.",
+                f"The run cannot be written to {self.run.store.url}: {error.strerror}.{remedy}",
                 setting="storage",
             ) from None
         self._renewer.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._released.set()
+        is_hurried, cut_off_at = isinstance(error, KeyboardInterrupt), self._cut_off_at
+        if is_hurried and cut_off_at is not None:
+            return
         self._renewer.join()
+        waited_s = 0.0 if cut_off_at is None else time.monotonic() - cut_off_at
         with contextlib.suppress(TakenOver, OSError):  # Left unpublished, the run reads as lost.
-            self._publish(durable=True)
+            patiently(self._publish_last, 0.0 if is_hurried else PATIENCE_S - waited_s)
 
     def key(self, name: str) -> str:
         return owner_key(self.number, name)
 
     def confirm(self) -> None:
         """Call before writing. Our own claim is gone if the folder was moved aside."""
-        if self.run.claim(self.number + 1) or self.run.claim(self.number) != self._claim:
+        if self.hasty.claim(self.number + 1) or self.hasty.claim(self.number) != self._claim:
             raise TakenOver(f"{self.run.name} was taken over or moved, so this controller leaves it alone.")
 
+    def open_stream(self, name: str) -> SegmentWriter:
+        self._streams.append(stream := SegmentWriter(self.hasty.store, self.key(name)))
+        return stream
+
     def record_launch(self, launch: Launch, code: Code) -> None:
-        self.confirm()
-        self.run.store.put(code_key(launch.code), code.model_dump_json().encode())
-        self.run.store.put(self.key("launch.json"), launch.model_dump_json().encode())
+        """In an outage it is left for a later flush, and no checkpoint is committed without one."""
+        self._unwritten.append((code_key(launch.code), code.model_dump_json().encode()))
+        self._unwritten.append((self.key("launch.json"), launch.model_dump_json().encode()))
+        with contextlib.suppress(Unreachable):
+            self.confirm()
+            self._write_launch()
+
+    def flush(self, *, durable: bool) -> None:
+        """Unless it is to be durable, this does not wait for a remote store."""
+        if self._taken_over:
+            raise self._taken_over
+        if durable or not self._is_remote:
+            self.confirm()
+            self._write_records(durable=durable)
 
     def take_requests(self) -> list[Request]:
-        store = self.run.store
-        keys = [key for key in store.list(self.key("requests")) if key.endswith(".json")]
-        requests = [Request.model_validate_json(store.get(key)) for key in keys]
-        for key in keys:
-            store.delete(key)
-        return requests
+        """Does not wait for a remote store."""
+        if not self._is_remote:
+            self._fetch_requests()
+        return [self._requests.popleft() for _ in range(len(self._requests))]
+
+    def _fetch_requests(self) -> None:
+        store = self.hasty.store
+        for key in store.list(self.key("requests")):
+            if key.endswith(".json"):
+                with contextlib.suppress(ValidationError):  # A later version may ask for other things.
+                    self._requests.append(Request.model_validate_json(store.get(key)))
+                store.delete(key)
+
+    def _write_launch(self) -> None:
+        with self._writing:
+            while self._unwritten:
+                self.hasty.store.put(*self._unwritten[0])
+                self._unwritten.popleft()
+
+    def _write_records(self, *, durable: bool) -> None:
+        self._write_launch()
+        for stream in self._streams:
+            stream.flush(durable=durable)
 
     def _publish(self, *, durable: bool) -> None:
         self.confirm()
         status = self.status.model_copy(update={"updated_at": time.time()})
-        self.run.store.put(self.key("status.json"), status.model_dump_json().encode(), durable=durable)
+        self.hasty.store.put(self.key("status.json"), status.model_dump_json().encode(), durable=durable)
+
+    def _publish_last(self) -> None:
+        """Whoever sees the last status finds the records complete, if they can be written at all."""
+        try:
+            self.flush(durable=True)
+        except Unreachable:
+            raise
+        except OSError:
+            pass
+        self._publish(durable=True)
 
     def _renew(self) -> None:
         # On a thread of its own, so that a slow commit does not look like a dead controller.
-        while not self._released.wait(_RENEW_EVERY_S):
-            with contextlib.suppress(TakenOver, OSError):
-                self._publish(durable=False)
+        while not self._released.wait(_REMOTE_RENEW_EVERY_S if self._is_remote else _RENEW_EVERY_S):
+            try:
+                self._renew_once()
+                self._cut_off_at = None
+            except Unreachable:
+                self._cut_off_at = self._cut_off_at or time.monotonic()
+            except TakenOver as error:
+                self._taken_over = (
+                    error if self._is_remote else None
+                )  # Otherwise each flush looks for itself.
+            except OSError:
+                pass
+
+    def _renew_once(self) -> None:
+        if not self.status.is_live:  # The last status is published after the last records.
+            return
+        self._publish(durable=False)
+        if self._is_remote:
+            self._fetch_requests()
+            self._write_records(durable=False)

@@ -91,8 +91,9 @@ class S3Store:
         for key, size in sizes.items():
             target._copy({"Bucket": self._bucket, "Key": self._key(key)}, size, key)
         # If this is cut short, a folder keeps its first keys. So a run never has records without a claim.
-        for key in sorted(list(sizes)[::-1], key=lambda key: key.partition("/")[0]):
-            self.delete(key)
+        for _, keys in itertools.groupby(sizes, lambda key: key.partition("/")[0]):
+            for key in sorted(keys, reverse=True):
+                self.delete(key)
         # Servers that keep real directories would go on listing the empty ones.
         for folder in sorted({str(p) for key in sizes for p in PurePosixPath(key).parents[:-1]})[::-1]:
             with contextlib.suppress(OSError):

@@ -12,6 +12,8 @@ from safetensors.torch import save_file
 from orchestrator.checkpoint.first_weights import load_first_weights
 from orchestrator.checkpoint.sources import describe_source
 from orchestrator.errors import InputError
+from orchestrator.store import open_store
+from tests.s3 import s3, s3_server  # noqa: F401
 
 WEIGHTS = {"a": torch.arange(6.0).reshape(2, 3), "b": torch.arange(4.0) + 10}
 INDEX = "model.safetensors.index.json"
@@ -196,3 +198,42 @@ def test_a_hub_model_is_described_without_downloading_it(hub_cache):
     assert re.fullmatch("[0-9a-f]{40}", source.location.revision)
     assert source.tensors["transformer.wte.weight"].shape == (50257, 768)
     assert sum(file.stat().st_size for file in hub_cache.rglob("*") if file.is_file()) < 100_000
+
+
+@pytest.fixture
+def bucket(s3, tmp_path):  # noqa: F811
+    write_single(tmp_path / "single")
+    write_single(tmp_path / "named", "only one.safetensors")
+    write_indexed(tmp_path / "indexed")
+    for file in tmp_path.glob("*/*"):
+        open_store(s3.url).put(str(file.relative_to(tmp_path)), file.read_bytes())
+    return s3
+
+
+@pytest.mark.parametrize(
+    "key", ["single/model.safetensors", "single", "named/", "indexed", f"indexed/{INDEX}"]
+)
+def test_weights_in_s3(bucket, key, tmp_path, assert_loads):
+    assert_loads(describe_source(f"{bucket.url}/{key}", tmp_path))
+
+
+def test_a_selection_from_s3_fetches_its_own_bytes_and_outlasts_an_outage(bucket, tmp_path, plan_for):
+    source = describe_source(f"{bucket.url}/single", tmp_path)
+    model = {"a": torch.zeros(1, 3)}
+    rules = [{"match": "a", "axis": 0, "range": [1, 2]}, {"match": "b", "omit": True}]
+    plan = plan_for(model, source, init_from={"source": "weights", "rules": rules}).for_rank(0)
+    bucket.proxy.requests.clear()
+
+    with bucket.failing(times=6):
+        load_first_weights(model, plan)
+
+    start = source.tensors["a"].pieces[0].offset + 12
+    assert {request.headers["range"] for request in bucket.proxy.requests} == {f"bytes={start}-{start + 11}"}
+    assert torch.equal(model["a"], WEIGHTS["a"][1:])
+
+
+def test_weights_that_s3_does_not_have(bucket, tmp_path):
+    with pytest.raises(InputError, match="no such key, and nothing below it"):
+        describe_source(f"{bucket.url}/absent.safetensors", tmp_path)
+    with pytest.raises(InputError, match="has no bucket absent"):
+        describe_source("s3://absent/model.safetensors", tmp_path)
