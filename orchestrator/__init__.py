@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from orchestrator.api.inspecting import list_runs as list  # noqa: F401
     from orchestrator.api.starting import init
     from orchestrator.api.steering import resize, stop
+    from orchestrator.api.submitting import submit
     from orchestrator.api.training import plan, resume, run
     from orchestrator.api.using import evaluate, export, predict
     from orchestrator.errors import InputError, RunError
@@ -50,6 +51,7 @@ __all__ = [
     "run",
     "status",
     "stop",
+    "submit",
 ]
 
 _HOMES = {
@@ -57,6 +59,7 @@ _HOMES = {
     "api.inspecting": ("checkpoints", "list", "logs", "metrics", "status"),
     "api.starting": ("init",),
     "api.steering": ("resize", "stop"),
+    "api.submitting": ("submit",),
     "api.training": ("plan", "resume", "run"),
     "api.using": ("evaluate", "export", "predict"),
     "errors": ("InputError", "RunError"),

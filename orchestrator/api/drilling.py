@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import tempfile
 import time
+import uuid
+from collections.abc import Iterator
 from functools import partial
 
 from orchestrator.api import mandates
@@ -46,7 +48,8 @@ def drill(
     with located(file), contextlib.ExitStack() as stack:
         mandate = mandates.to_start(file)
         scratch = stack.enter_context(_scratch(storage))
-        room = stack.enter_context(open_backend(file.job, address, in_process=False)).room().ranks
+        backend = stack.enter_context(open_backend(file.job, address, in_process=False, code=mandate.code))
+        room = backend.room().ranks
         ranks = max(file.job.ranks.min, min(file.job.ranks.max, room))
         mandate = dataclasses.replace(mandate, job=_shortened(file.job, steps, ranks))
         runs = [RunFolder(open_store(f"{scratch}/{name}")) for name in ("untouched", "drilled")]
@@ -74,7 +77,20 @@ def drill(
     )
 
 
-def _scratch(storage: Place | None) -> tempfile.TemporaryDirectory[str]:
+@contextlib.contextmanager
+def _scratch_at(url: str) -> Iterator[str]:
+    store, name = open_store(url), f"drill-{uuid.uuid4().hex[:8]}"
+    try:
+        yield f"{store.url}/{name}"
+    finally:
+        with contextlib.suppress(OSError):
+            for key in store.list(name):
+                store.delete(key)
+
+
+def _scratch(storage: Place | None) -> contextlib.AbstractContextManager[str]:
+    if isinstance(storage, str) and "://" in storage:
+        return _scratch_at(storage)
     try:
         return tempfile.TemporaryDirectory(prefix="drill-", dir=storage)
     except OSError as error:

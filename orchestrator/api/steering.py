@@ -1,7 +1,11 @@
-"""`stop` and `resize` leave a request in the run's folder, so they work from any shell that can reach it."""
+"""`stop` and `resize` leave a request in the run's folder, so they work from any shell that can reach it.
+
+Given a Jobs server's `address` or a `cluster` file, they have that cluster leave it.
+"""
 
 import time
 
+from orchestrator.api.asking import ask
 from orchestrator.api.locating import Place, find_run, readable
 from orchestrator.errors import InputError
 from orchestrator.runs.records import Request, Status
@@ -9,8 +13,17 @@ from orchestrator.runs.records import Request, Status
 _LOOK_EVERY_S = 0.1
 
 
-def stop(run: Place, *, wait: bool = True, storage: Place = "runs") -> Status:
+def stop(
+    run: Place,
+    *,
+    wait: bool = True,
+    storage: Place = "runs",
+    address: str | None = None,
+    cluster: Place | None = None,
+) -> Status:
     """Has the run save and end. A run that is not live is left as it is."""
+    if address or cluster:
+        return Status.model_validate(ask("stop", run, storage, address, cluster, wait=wait))
     folder, status = find_run(run, storage)
     if status.is_live:
         with readable():
@@ -20,8 +33,17 @@ def stop(run: Place, *, wait: bool = True, storage: Place = "runs") -> Status:
     return status
 
 
-def resize(run: Place, ranks: int, *, storage: Place = "runs") -> Status:
+def resize(
+    run: Place,
+    ranks: int,
+    *,
+    storage: Place = "runs",
+    address: str | None = None,
+    cluster: Place | None = None,
+) -> Status:
     """Asks a live run for another number of ranks, and returns. It trains on while new ones start."""
+    if address or cluster:
+        return Status.model_validate(ask("resize", run, storage, address, cluster, ranks=ranks))
     folder, status = find_run(run, storage)
     if ranks < 1:
         raise InputError(f"A run cannot have {ranks} ranks. Give 1 or more, or use `orchestrator stop`.")

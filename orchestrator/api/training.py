@@ -7,18 +7,21 @@ from typing import Any
 
 from orchestrator.api import mandates
 from orchestrator.api.locating import Place, find_run, folder_for, located, readable
+from orchestrator.api.submitting import resume_there
 from orchestrator.backends.in_process import InProcess
 from orchestrator.checkpoint.catalog import history
 from orchestrator.cluster.connection import open_backend
+from orchestrator.cluster.fitness import check_installed
 from orchestrator.control.errands import probe
 from orchestrator.control.mandate import Mandate
-from orchestrator.control.session import conduct
+from orchestrator.control.session import OpenBackend, conduct
+from orchestrator.errors import InputError
 from orchestrator.planning import Plan, make_plan
 from orchestrator.reporting.progress import ProgressView
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.ownership import refuse_if_live
 from orchestrator.runs.records import Status
-from orchestrator.spec import Overrides, amend_job, load_job
+from orchestrator.spec import JobFile, Overrides, amend_job, load_job
 
 JobSource = str | Path | Mapping[str, Any]
 
@@ -43,11 +46,8 @@ def run(
     with located(file), ProgressView(quiet=quiet, shares_terminal=in_process) as view:
         with readable():
             folder = folder_for(file, storage)
-            refuse_if_live(status := folder.status())
-            mandate = mandates.to_start(file) if fresh else mandates.to_run(file, folder, view.warn)
-            if fresh and status:
-                view.say(f"Moved the old run to {mandates.move_aside(folder)}.")
-        return _train(folder, mandate, view, address, in_process)
+        mandate = prepare(file, folder, view, fresh)
+        return train(folder, mandate, view, _backend(mandate, address, in_process))
 
 
 def resume(
@@ -58,26 +58,45 @@ def resume(
     storage: Place = "runs",
     address: str | None = None,
     in_process: bool = False,
+    submit: bool = False,
+    cluster: Place | None = None,
+    follow: bool = False,
     quiet: bool = False,
 ) -> Status:
     """Like `run`, but with the job and the code that the run last used.
 
-    It goes on from the newest good checkpoint, or from `from_step`, which is a step or "best".
+    It goes on from the newest good checkpoint, or from `from_step`, which is a step or "best". With
+    `submit` it does so on a cluster, and `address`, `cluster` and `follow` are as for that verb.
     """
+    if submit and in_process:
+        raise InputError("--in-process runs here, so it cannot go with --submit. Leave one out.")
+    if submit:
+        return resume_there(
+            run,
+            from_step=from_step,
+            overrides=overrides,
+            storage=storage,
+            address=address,
+            cluster=cluster,
+            follow=follow,
+            quiet=quiet,
+        )
+    if cluster or follow:
+        raise InputError(f"{'--cluster' if cluster else '--follow'} goes with --submit. Add that.")
     folder, status = find_run(run, storage)
     refuse_if_live(status)
     launch = mandates.last_launch(folder)
     file = amend_job(launch.job, Path(launch.folder), overrides)
     with located(file), ProgressView(quiet=quiet, shares_terminal=in_process) as view:
-        return _train(
-            folder, mandates.to_resume(file, folder, from_step, view.warn), view, address, in_process
-        )
+        mandate = mandates.to_resume(file, folder, from_step, view.warn)
+        return train(folder, mandate, view, _backend(mandate, address, in_process))
 
 
 def plan(job: JobSource, *, overrides: Overrides = (), storage: Place | None = None) -> Plan:
     """What `run` would execute. It builds the recipe in this process, and starts and writes nothing."""
     file = load_job(job, overrides)
     with located(file):
+        check_installed(file.job)
         mandate, folder = mandates.to_start(file), folder_for(file, storage)
         with readable():
             if history(folder):
@@ -85,9 +104,16 @@ def plan(job: JobSource, *, overrides: Overrides = (), storage: Place | None = N
         return make_plan(file.job, probe(mandate.on_cpu(), InProcess()), mandate.source, mandate.pins)
 
 
-def _train(
-    folder: RunFolder, mandate: Mandate, view: ProgressView, address: str | None, in_process: bool
-) -> Status:
+def prepare(file: JobFile, folder: RunFolder, view: ProgressView, fresh: bool) -> Mandate:
+    with readable():
+        refuse_if_live(status := folder.status())
+        mandate = mandates.to_start(file) if fresh else mandates.to_run(file, folder, view.warn)
+        if fresh and status:
+            view.say(f"Moved the old run to {mandates.move_aside(folder)}.")
+    return mandate
+
+
+def train(folder: RunFolder, mandate: Mandate, view: ProgressView, backend: OpenBackend) -> Status:
     if (status := folder.status()) and mandates.is_finished(folder, mandate):
         for text in (text for kind, text in mandate.notices if kind == "code"):
             view.say(text)
@@ -96,4 +122,8 @@ def _train(
             "and `run --fresh` starts over."
         )
         return status
-    return conduct(folder, mandate, partial(open_backend, mandate.job, address, in_process=in_process), view)
+    return conduct(folder, mandate, backend, view)
+
+
+def _backend(mandate: Mandate, address: str | None, in_process: bool) -> OpenBackend:
+    return partial(open_backend, mandate.job, address, in_process=in_process, code=mandate.code)

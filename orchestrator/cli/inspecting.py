@@ -1,4 +1,4 @@
-"""The commands that look at a run, or steer it, through its folder."""
+"""The commands that look at a run, or steer it, through its folder or its cluster."""
 
 import sys
 import time
@@ -14,6 +14,8 @@ from orchestrator.cli.reply import Reply, command
 @command
 @click.argument("run")
 @options.storage
+@options.jobs_server
+@options.cluster
 def status(reply: Reply, **arguments: Any) -> None:
     """Show where a run stands."""
     from orchestrator.reporting.status_view import describe_status
@@ -24,18 +26,23 @@ def status(reply: Reply, **arguments: Any) -> None:
 
 @command
 @options.storage
-def list_(reply: Reply, storage: str) -> None:
-    """List the runs under --storage."""
+@options.jobs_server
+@options.cluster
+def list_(reply: Reply, **arguments: Any) -> None:
+    """List the runs under --storage, or those submitted to a cluster."""
     from orchestrator.api.inspecting import list_runs
     from orchestrator.reporting.status_view import describe_runs
 
-    runs = list_runs(storage=storage)
-    reply.give({"runs": runs}, describe_runs(runs) if runs else [f"There are no runs under {storage}."])
+    runs = list_runs(**arguments)
+    where = "on that cluster" if options.way_there(arguments) else f"under {arguments['storage']}"
+    reply.give({"runs": runs}, describe_runs(runs) if runs else [f"There are no runs {where}."])
 
 
 @command
 @click.argument("run")
 @options.storage
+@options.jobs_server
+@options.cluster
 def metrics(reply: Reply, **arguments: Any) -> None:
     """Show each step's loss, LR and other metrics."""
     from orchestrator.reporting.status_view import describe_metrics
@@ -51,7 +58,10 @@ def metrics(reply: Reply, **arguments: Any) -> None:
 @click.argument("run")
 @click.option("--rank", type=click.IntRange(min=0), help="Only this rank's lines.")
 @click.option("--tail", type=click.IntRange(min=0), help="Only so many of the last lines.")
+@options.follow
 @options.storage
+@options.jobs_server
+@options.cluster
 def logs(reply: Reply, **arguments: Any) -> None:
     """Show what the ranks printed, and what happened to the run."""
     lines = orchestrator.logs(**arguments)
@@ -66,6 +76,8 @@ def logs(reply: Reply, **arguments: Any) -> None:
 @click.argument("run")
 @click.option("--verify", is_flag=True, help="Check every byte against its hash, and exit 1 on damage.")
 @options.storage
+@options.jobs_server
+@options.cluster
 def checkpoints(reply: Reply, verify: bool, **arguments: Any) -> None:
     """List a run's checkpoints, oldest first."""
     from orchestrator.reporting.status_view import short_path, tabulate
@@ -85,18 +97,23 @@ def checkpoints(reply: Reply, verify: bool, **arguments: Any) -> None:
 @click.argument("run")
 @click.option("--wait/--no-wait", default=True, show_default=True, help="Stay until the run has saved.")
 @options.storage
+@options.jobs_server
+@options.cluster
 def stop(reply: Reply, **arguments: Any) -> None:
     """Have a run save and end."""
     from orchestrator.reporting.status_view import describe_ending
 
     found = orchestrator.stop(**arguments)
-    reply.give(found, [f"Asked {found.name} to stop." if found.is_live else describe_ending(found)])
+    ending = describe_ending(found, options.way_there(arguments))
+    reply.give(found, [f"Asked {found.name} to stop." if found.is_live else ending])
 
 
 @command
 @click.argument("run")
 @click.argument("ranks", type=int)
 @options.storage
+@options.jobs_server
+@options.cluster
 def resize(reply: Reply, ranks: int, **arguments: Any) -> None:
     """Change a live run's number of ranks."""
     found = orchestrator.resize(ranks=ranks, **arguments)

@@ -1,18 +1,37 @@
 """The options that several commands share. Each has the name of its verb's argument."""
 
+import shlex
+from typing import Any
+
 import click
 
 storage = click.option(
-    "--storage", default="runs", show_default=True, metavar="DIR", help="The folder that holds the runs."
+    "--storage",
+    default="runs",
+    show_default=True,
+    metavar="DIR",
+    help="The folder or URL that holds the runs.",
 )
-job_storage = click.option("--storage", metavar="DIR", help="The folder for the run, in place of the job's.")
+job_storage = click.option(
+    "--storage", metavar="DIR", help="The folder or URL for the run, in place of the job's."
+)
 overrides = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a setting, as in ranks=4."
 )
 address = click.option("--address", metavar="HOST:PORT", help="Use this Ray, and start none.")
+jobs_server = click.option("--address", metavar="URL", help="The cluster's Jobs server, as http://HEAD:8265.")
+cluster = click.option("--cluster", metavar="FILE", help="Reach the head in this `ray up` file over SSH.")
+follow = click.option("--follow", "-f", is_flag=True, help="Stay, and show the run until it ends.")
+fresh = click.option("--fresh", is_flag=True, help="Move the job's old run aside, and start over.")
 in_process = click.option("--in-process", is_flag=True, help="Run one rank in this process, as for pdb.")
 from_step = click.option(
     "--from", "from_step", metavar="STEP", help="The checkpoint's step, or best. By default the newest."
 )
 split = click.option("--split", default="eval", show_default=True, help="The split of the recipe's dataset.")
 quiet = click.option("--quiet", "-q", is_flag=True, help="Show only warnings and the result.")
+
+
+def way_there(arguments: dict[str, Any]) -> str:
+    """The option that named a cluster, as it would be typed again."""
+    given = (name for name in ("address", "cluster") if arguments[name])
+    return " ".join(f"--{name} {shlex.quote(arguments[name])}" for name in given)

@@ -45,7 +45,7 @@ def plan(reply: Reply, **arguments: Any) -> None:
 @options.job_storage
 @options.address
 @options.in_process
-@click.option("--fresh", is_flag=True, help="Move the job's old run aside, and start over.")
+@options.fresh
 @options.quiet
 def run(reply: Reply, **arguments: Any) -> None:
     """Train a job, or continue its run.
@@ -59,19 +59,42 @@ def run(reply: Reply, **arguments: Any) -> None:
 
 
 @command
+@click.argument("job")
+@options.overrides
+@options.job_storage
+@options.jobs_server
+@options.cluster
+@options.follow
+@options.fresh
+@options.quiet
+def submit(reply: Reply, **arguments: Any) -> None:
+    """Hand a job to a cluster, which trains it or continues its run.
+
+    The controller lives there, so this machine may go. Ctrl-C leaves the run going.
+    """
+    from orchestrator.reporting.status_view import describe_ending
+
+    status = orchestrator.submit(**arguments)
+    reply.give(status, [describe_ending(status, options.way_there(arguments))])
+
+
+@command
 @click.argument("run")
 @options.from_step
 @options.overrides
 @options.storage
-@options.address
+@click.option("--address", metavar="ADDRESS", help="A Ray's HOST:PORT, or with --submit a Jobs server's URL.")
 @options.in_process
+@click.option("--submit", is_flag=True, help="Hand the run to a cluster, as `submit` does a job.")
+@options.cluster
+@options.follow
 @options.quiet
 def resume(reply: Reply, **arguments: Any) -> None:
     """Continue a run from a checkpoint, with its own job and code."""
     from orchestrator.reporting.status_view import describe_ending
 
     status = orchestrator.resume(**arguments)
-    reply.give(status, [describe_ending(status)])
+    reply.give(status, [describe_ending(status, options.way_there(arguments) if arguments["submit"] else "")])
 
 
 @command
@@ -95,4 +118,4 @@ def drill(reply: Reply, **arguments: Any) -> None:
     sys.exit(0 if result.match else 1)
 
 
-COMMANDS = [init, plan, run, resume, drill]
+COMMANDS = [init, plan, run, submit, resume, drill]

@@ -4,17 +4,25 @@ import contextlib
 import logging
 import os
 import socket
+import tempfile
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from sys import modules
+from typing import Any
 from urllib.parse import urlsplit
 
 from orchestrator.backends import Backend
 from orchestrator.backends.in_process import InProcess
+from orchestrator.cluster.bundle import pack
 from orchestrator.cluster.embedded import ROOMY, embedded_node, private_variables
+from orchestrator.cluster.fitness import check_installed
+from orchestrator.cluster.orders import SECRETS_VARIABLE
 from orchestrator.errors import InputError
+from orchestrator.runs.code import Code
 from orchestrator.spec import Job
+
+_Way = contextlib.AbstractContextManager[None]  # Onto a Ray. It does nothing until it is entered.
 
 
 @dataclass
@@ -24,6 +32,7 @@ class _Connection:
     lock: threading.Lock = field(default_factory=threading.Lock)
     users: int = 0
     is_embedded: bool = False
+    pip: tuple[str, ...] = ()  # What Ray installs for the workers.
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
@@ -31,13 +40,32 @@ _connection = _Connection()
 
 
 @contextlib.contextmanager
-def open_backend(job: Job, address: str | None, *, in_process: bool) -> Iterator[Backend]:
+def open_backend(
+    job: Job, address: str | None, *, in_process: bool, code: Code | None = None
+) -> Iterator[Backend]:
+    """`code` has the files that `runtime.pip` names, for a Ray at `address`."""
     if in_process:
         if address:
             raise InputError("--in-process uses no Ray, so it cannot go with --address. Leave one out.")
+        check_installed(job)
         yield InProcess()
         return
-    with connected(address):
+    if address is None and not _connection.users:
+        check_installed(job)  # Before a Ray is started for nothing.
+    with _backend(job, _joined(address, job, code) if address else _embedded()) as backend:
+        yield backend
+
+
+def open_submitted_backend(job: Job) -> contextlib.AbstractContextManager[Backend]:
+    """For a controller that is a Ray job. Its ranks inherit the package and pip's environment from that."""
+    return _backend(job, _submitted(job))
+
+
+@contextlib.contextmanager
+def _backend(job: Job, way: _Way) -> Iterator[Backend]:
+    with _shared(way):
+        if job.runtime.pip != _connection.pip:
+            check_installed(job)
         from orchestrator.backends.ray_workers import ray_backend
 
         with contextlib.closing(ray_backend(job)) as backend:
@@ -53,13 +81,16 @@ def open_backend(job: Job, address: str | None, *, in_process: bool) -> Iterator
             yield backend
 
 
-@contextlib.contextmanager
-def connected(address: str | None) -> Iterator[None]:
+def connected(address: str | None) -> _Way:
     """To the Ray that this process is already on, else to the one at `address`, else to an embedded one."""
+    return _shared(_joined(address, None, None) if address else _embedded())
+
+
+@contextlib.contextmanager
+def _shared(way: _Way) -> Iterator[None]:
     with _connection.lock:
         if not _connection.users and not ("ray" in modules and modules["ray"].is_initialized()):
-            _connection.undo.enter_context(_joined(address) if address else _embedded())
-            _connection.is_embedded = address is None
+            _connection.undo.enter_context(way)
         _connection.users += 1
     try:
         yield
@@ -67,7 +98,7 @@ def connected(address: str | None) -> Iterator[None]:
         with _connection.lock:
             _connection.users -= 1
             if not _connection.users:
-                _connection.is_embedded = False
+                _connection.is_embedded, _connection.pip = False, ()
                 _connection.undo.close()
 
 
@@ -83,25 +114,50 @@ def _embedded() -> Iterator[None]:
         stack.callback(_restore, before)
         ray_private.reload_token()
         with ray_private.loopback_only(), _driver(address()):
+            _connection.is_embedded = True
             yield
 
 
 @contextlib.contextmanager
-def _joined(address: str) -> Iterator[None]:
-    if "://" in address:
-        raise InputError(f"--address is {address}. Give the head's host and port, such as 10.0.0.1:6379.")
-    try:
-        if address != "auto":  # Ray would go on trying for minutes.
-            parts = urlsplit(f"//{address}")
-            socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
-    except (OSError, ValueError) as error:
-        raise InputError(f"No Ray answers at {address}: {error}. Check the head's host and port.") from None
-    with _driver(address):
-        yield
+def _joined(address: str, job: Job | None, code: Code | None) -> Iterator[None]:
+    if address != "auto":
+        _check_head(address)
+    bundle = pack(job, code)
+    with tempfile.NamedTemporaryFile(suffix=".zip") as archive:
+        archive.write(bundle.archive)
+        archive.flush()
+        with _driver(address, bundle.runtime_env(archive.name)):
+            _connection.pip = job.runtime.pip if job else ()
+            yield
 
 
 @contextlib.contextmanager
-def _driver(address: str) -> Iterator[None]:
+def _submitted(job: Job) -> Iterator[None]:
+    os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
+    # A rank that printed its variables would show the secrets in a form that no log is scrubbed of.
+    with _driver(os.environ["RAY_ADDRESS"], {"env_vars": {SECRETS_VARIABLE: ""}}):
+        _connection.pip = job.runtime.pip
+        yield
+
+
+def _check_head(address: str) -> None:
+    """Ray would go on trying for minutes."""
+    remedy = "Give the head's host and port, such as 10.0.0.1:6379. A Jobs server's URL is for `submit`."
+    if "://" in address:
+        raise InputError(f"--address is {address}. {remedy}")
+    try:
+        parts = urlsplit(f"//{address}")
+        line = socket.create_connection((parts.hostname, parts.port or 0), timeout=10)
+    except (OSError, ValueError) as error:
+        raise InputError(f"No Ray answers at {address}: {error}. Check the head's host and port.") from None
+    with line, contextlib.suppress(OSError):
+        line.sendall(b"GET /api/version HTTP/1.0\r\n\r\n")
+        if line.recv(5) == b"HTTP/":
+            raise InputError(f"--address is {address}, which is a web server like Ray's dashboard. {remedy}")
+
+
+@contextlib.contextmanager
+def _driver(address: str, runtime_env: dict[str, Any] | None = None) -> Iterator[None]:
     import ray
 
     from orchestrator.backends.ray_private import quiet_driver
@@ -109,7 +165,7 @@ def _driver(address: str) -> Iterator[None]:
     with quiet_driver(), contextlib.ExitStack() as stack:
         stack.callback(ray.shutdown)
         try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             raise InputError(f"The Ray at {address} cannot be joined: {error}") from None
         yield

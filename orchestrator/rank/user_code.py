@@ -1,6 +1,7 @@
 """Imports the job's code from its snapshot, under the files' own paths.
 
 So `__file__`, tracebacks and pdb all name the files that the user knows, whatever is in them by now.
+A node that lacks the job's folder gets a copy of the snapshot in its place.
 """
 
 import contextlib
@@ -10,26 +11,33 @@ import importlib.util
 import inspect
 import linecache
 import os
+import stat
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from importlib.abc import MetaPathFinder, SourceLoader
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from orchestrator.errors import InputError
+import xxhash
+
+from orchestrator.errors import InputError, RunError
 from orchestrator.recipe import Recipe
 from orchestrator.runs.code import Code, recipe_file
 from orchestrator.spec import Job
+from orchestrator.store import open_store
 
 
 class UserCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # Its stubs disagree with each other.
     def __init__(self, job: Job, folder: Path, code: Code) -> None:
         self._job = job
-        self._folder = folder
+        file = recipe_file(job.recipe)
+        file = file and os.path.relpath(folder / file, folder)
+        # A recipe's modules come from memory, but a command reads its own from the disk.
+        self.folder = folder = working_folder(job, folder, code, with_modules=job.command is not None)
         self._sources = {Path(os.path.normpath(folder / name)): source for name, source in code.files.items()}
         self._folders = {parent for path in self._sources for parent in path.parents}
-        file = recipe_file(job.recipe)
         self._recipe_path = Path(os.path.normpath(folder / file)) if file else None
         self._roots = [self._recipe_path.parent, folder] if self._recipe_path else [folder]
         self._paths: dict[str, Path | None] = {}  # By module name. A namespace package has none.
@@ -41,7 +49,7 @@ class UserCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # Its stubs
         os.environ.update(self._job.env)
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         try:
-            with contextlib.chdir(self._folder) if self._folder.is_dir() else contextlib.nullcontext():
+            with contextlib.chdir(self.folder):
                 yield
         finally:
             sys.meta_path.remove(self)
@@ -113,6 +121,48 @@ class UserCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # Its stubs
         module = sys.modules[name] = importlib.util.module_from_spec(self._spec(name, file))
         self.exec_module(module)
         return module
+
+
+def working_folder(job: Job, folder: Path, code: Code, *, with_modules: bool) -> Path:
+    """The job's folder if this node has it with the snapshot's files, and else a copy of those.
+
+    The ranks on a node share the copy and find it again after a restart, as they would the folder.
+    """
+    needed = (name for name in code.files if with_modules or not name.endswith(".py"))
+    if os.access(folder, os.X_OK) and all(_holds(folder / name, code.files[name]) for name in needed):
+        return folder
+    root = _own_temporary_folder() / xxhash.xxh3_64_hexdigest(os.fsencode(f"{job.name}{folder}{code.digest}"))
+    copy = root / folder.relative_to(folder.anchor)  # The whole path, since a name may start with `..`.
+    copy.mkdir(parents=True, exist_ok=True)
+    paths = {Path(os.path.normpath(copy / name)): data for name, data in code.files.items()}
+    for path, data in paths.items():
+        if not _holds(path, data):
+            open_store(root).put(str(path.relative_to(root)), data, durable=False)
+        if data.startswith(b"#!"):
+            path.chmod(0o700)
+    for place in {copy, *(parent for path in paths for parent in path.parents if copy in parent.parents)}:
+        with contextlib.suppress(
+            OSError
+        ):  # Where the folder is here but was edited, its data stays in reach.
+            for entry in (folder / place.relative_to(copy)).iterdir():
+                with contextlib.suppress(FileExistsError):
+                    (place / entry.name).symlink_to(entry)
+    return copy
+
+
+def _holds(path: Path, data: bytes) -> bool:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size == len(data) and path.read_bytes() == data
+    return False
+
+
+def _own_temporary_folder() -> Path:
+    path = Path(tempfile.gettempdir()).resolve() / f"orchestrator-{os.getuid()}"
+    path.mkdir(mode=0o700, exist_ok=True)
+    found = path.lstat()
+    if found.st_uid != os.getuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise RunError(f"Others can write to {path}, so no code is run from it. Remove it, or set TMPDIR.")
+    return path
 
 
 def _import_module(name: str) -> ModuleType:

@@ -16,17 +16,20 @@ def describe_numbers(row: Row) -> str:
     return "  ".join(f"{name} {_number(value)}" for name, value in row.items() if name != "step")
 
 
-def describe_ending(status: Status) -> str:
-    """The result, where it is, and what to type next."""
+def describe_ending(status: Status, way_there: str = "") -> str:
+    """The result, where it is, and what to type next. `way_there` is the option that names its cluster."""
+    place = shlex.quote(status.path if way_there else short_path(status.path))
+    if status.is_live:
+        return f"{status.name} is on the cluster. To watch it: orchestrator logs -f {place} {way_there}"
     head = f"{status.name} {status.state} at step {_progress(status)}"
     lines = [f"{head}: {status.reason}." if status.reason else f"{head}."]
     if status.evaluation.get("step") == status.step:
         lines.append(describe_numbers(status.evaluation))
-    place = shlex.quote(short_path(status.path))
     if status.state == "succeeded":
         lines.append(f"To get the weights: orchestrator export {place} model")
     elif status.state == "stopped":
-        lines.append(f"To continue, repeat the command, or: orchestrator resume {place}")
+        there = f" --submit {way_there}" if way_there else ""
+        lines.append(f"To continue, repeat the command, or: orchestrator resume {place}{there}")
     return "\n".join(lines)
 
 

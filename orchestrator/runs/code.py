@@ -1,7 +1,11 @@
-"""The snapshot of a job's Python files. Every rank runs from it, so an edit never splits a run in two."""
+"""The snapshot of a job's files. Every rank runs from it, so an edit never splits a run in two."""
 
+import contextlib
 import os
-from collections.abc import Iterator
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import xxhash
@@ -11,7 +15,10 @@ from orchestrator.spec import Job
 from orchestrator.value import Value
 
 _MOST_BYTES = 64 * 2**20
+_LISTED_PATHS = 5
 _NOT_THE_JOBS_OWN = {"pyvenv.cfg", "conda-meta"}  # What marks a folder as a Python environment.
+_PIP_OPTION = re.compile(r"(?:-[rcf]\s*|--(?:requirement|constraint|find-links)[\s=]+)(?P<path>.+)")
+_PIP_PATH = re.compile(r"(?P<path>\.[^\[;]*?|[^-@][^@\[;]*?\.(?:whl|zip|tar\.gz))\s*(?:[\[;].*)?")
 
 
 class Code(Value):
@@ -25,6 +32,11 @@ class Code(Value):
         """The files that were edited or removed. A new file matters only if an edited one imports it."""
         return [name for name, source in old.files.items() if self.files.get(name) != source]
 
+    def below(self, path: str) -> dict[str, bytes]:
+        """The file at `path`, or all in that folder."""
+        place = os.path.normpath(path)
+        return {name: data for name, data in self.files.items() if Path(name).is_relative_to(place)}
+
 
 def recipe_file(recipe: str | None) -> str | None:
     """The file in `path.py:Class`, or None for `package.module:Class`."""
@@ -32,33 +44,103 @@ def recipe_file(recipe: str | None) -> str | None:
     return module if module.endswith(".py") else None
 
 
+def pip_path(line: str) -> re.Match[str] | None:
+    """Its group `path` is what a line of `runtime.pip` names in the job's folder."""
+    match = _PIP_OPTION.fullmatch(line) or _PIP_PATH.fullmatch(line)
+    return match if match and not match["path"].startswith(("/", "$")) and ":" not in match["path"] else None
+
+
 def take_snapshot(folder: Path, job: Job) -> Code:
-    """Reads the Python files below the job's folder, and below the recipe's if that lies elsewhere."""
-    roots = [folder]
-    if file := recipe_file(job.recipe):
-        path = Path(os.path.normpath(folder / file))
-        if not path.is_file():
-            raise InputError(
-                f"recipe is {job.recipe}, but there is no file {path}. Paths start from the job file's folder.",
-                setting="recipe",
-            )
-        roots.append(path.parent)
-    paths = sorted({path for root in roots for path in _python_files(root)})
-    if (size := sum(path.stat().st_size for path in paths)) > _MOST_BYTES:
+    """Reads the Python files below the job's folder and below its programs', and what `runtime` names."""
+    programs = [Path(os.path.normpath(folder / name)) for name in program_files(folder, job)]
+    if job.recipe and programs and not programs[0].is_file():
         raise InputError(
-            f"{folder} holds {size >> 20} MiB of Python files, and a run keeps at most {_MOST_BYTES >> 20}. "
-            "Give the job a folder of its own."
+            f"recipe is {job.recipe}, but there is no file {programs[0]}. "
+            "Paths start from the job file's folder.",
+            setting="recipe",
         )
+    roots = {folder, *(path.parent for path in programs)}
+    paths = {*programs, *named_files(folder, job), *(path for root in roots for path in _python_files(root))}
+    names = {os.path.relpath(path, folder): path for path in sorted(paths)}
     try:
-        return Code(files={os.path.relpath(path, folder): path.read_bytes() for path in paths})
+        sizes = {name: path.stat().st_size for name, path in names.items()}
+        refuse_over(_MOST_BYTES, sizes, f"The job's files in {folder}", "a run keeps")
+        return Code(files={name: path.read_bytes() for name, path in names.items()})
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
 
+def program_files(folder: Path, job: Job) -> list[str]:
+    """The recipe's file, or the scripts that the command names."""
+    if file := recipe_file(job.recipe):
+        return [file]
+    words = list(job.command or ())
+    if isinstance(job.command, str):
+        words = job.command.split()
+        with contextlib.suppress(ValueError):  # The shell knows more kinds of quoting than shlex.
+            words = shlex.split(job.command)
+    scripts = [word for word in words if word.endswith((".py", ".sh")) and not Path(word).is_absolute()]
+    return [name for name in scripts if os.path.isfile(folder / name)]  # noqa: PTH113  # It takes any length.
+
+
+def named_files(folder: Path, job: Job) -> set[Path]:
+    """What `runtime.include` and `runtime.pip` name."""
+    found: set[Path] = set()
+    runs = Path(os.path.normpath(folder / job.storage))
+    named = [("include", pattern) for pattern in job.runtime.include]
+    named += [("pip", match["path"]) for match in map(pip_path, job.runtime.pip) if match]
+    for key, name in named:
+        setting = f"runtime.{key}"
+        if Path(name).is_absolute():
+            raise InputError(
+                f"{setting} has {name}. Give a path from the job file's folder.", setting=setting
+            )
+        try:
+            places = [folder / name] if (folder / name).exists() else list(folder.glob(name))
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{setting} has {name}, which cannot be used: {error}", setting=setting
+            ) from None
+        files = {Path(os.path.normpath(path)) for place in places for path in _files(place)}
+        if not (files := {path for path in files if runs == folder or not path.is_relative_to(runs)}):
+            raise InputError(f"{setting} has {name}, which matches no file in {folder}.", setting=setting)
+        found |= files
+    return found
+
+
+def refuse_over(most_bytes: int, sizes: Mapping[str, int], what: str, limit: str) -> None:
+    if (size := sum(sizes.values())) <= most_bytes:
+        return
+    totals: Counter[str] = Counter()
+    for name, nbytes in sizes.items():
+        # Many small files hide among a few large ones, so they count under their folder.
+        parent = Path(name).parent
+        totals[name if nbytes > size / 20 or not parent.name else f"{parent}/"] += nbytes
+    lines = [
+        f"{what} take {size / 2**20:,.1f} MiB, and {limit} at most {most_bytes >> 20}. The largest:",
+        *(f"{nbytes / 2**20:10,.1f} MiB  {name}" for name, nbytes in totals.most_common(_LISTED_PATHS)),
+        "Keep data where the nodes can read it, and give the job a folder of its own.",
+    ]
+    raise InputError("\n".join(lines))
+
+
 def _python_files(root: Path) -> Iterator[Path]:
+    for parent, folders, names in _walk(root):
+        folders[:] = [name for name in folders if name.isidentifier()]  # No import can name the others.
+        yield from (path for name in names if name.endswith(".py") and (path := parent / name).is_file())
+
+
+def _files(place: Path) -> Iterator[Path]:
+    if place.is_file():
+        yield place
+    for parent, folders, names in _walk(place):
+        folders[:] = [name for name in folders if name not in (".git", "__pycache__")]
+        yield from (path for name in names if (path := parent / name).is_file())
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
     for parent, folders, names in os.walk(root):
         if Path(parent) != root and _NOT_THE_JOBS_OWN.intersection([*folders, *names]):
             folders.clear()
-            continue
-        folders[:] = [name for name in folders if name.isidentifier()]  # No import can name the others.
-        yield from (path for name in names if name.endswith(".py") and (path := Path(parent, name)).is_file())
+        else:
+            yield Path(parent), folders, names

@@ -1,6 +1,7 @@
 """Reads a run's folder. Anyone may, at any time; only the owner writes."""
 
 import heapq
+import itertools
 import json
 import math
 import time
@@ -30,6 +31,10 @@ def owner_key(owner: int, name: str) -> str:
 
 def code_key(digest: str) -> str:
     return f"code/{digest}.json"
+
+
+def _as_line(event: Event) -> LogLine:
+    return LogLine(time=event.time, rank=None, text=event.text)
 
 
 class RunFolder:
@@ -109,8 +114,22 @@ class RunFolder:
 
     def logs(self) -> Iterator[LogLine]:
         """What the ranks printed, with the controller's events in their places."""
-        events = (LogLine(time=event.time, rank=None, text=event.text) for event in self.events())
+        events = map(_as_line, self.events())
         return heapq.merge(events, self._stream(LogLine, "logs"), key=lambda line: line.time)
+
+    def logs_after(self, read: dict[str, int]) -> list[LogLine]:
+        """The lines that are new. `read` has the bytes already seen of each segment, and is moved on."""
+        lines = []
+        for owner, name in itertools.product(self.owners(), ("events", "logs")):
+            for key, size in self.store.list(owner_key(owner, name)).items():
+                if key.endswith(".jsonl") and size > (start := read.get(key, 0)):
+                    *records, cut_off = (data := self.store.get(key)[start:]).split(b"\n")
+                    read[key] = start + len(data) - len(cut_off)
+                    if name == "logs":
+                        lines += map(LogLine.model_validate_json, records)
+                    else:
+                        lines += map(_as_line, map(Event.model_validate_json, records))
+        return sorted(lines, key=lambda line: line.time)
 
     def request(self, request: Request) -> int:
         """Addressed to the present owner, whose number is returned, so that a later one never obeys it."""

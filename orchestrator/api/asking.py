@@ -1,0 +1,94 @@
+"""Has a cluster read or steer a run, for a client that cannot reach the run's folder."""
+
+import contextlib
+import os
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.api.locating import Place
+from orchestrator.cluster import orders
+from orchestrator.cluster.bundle import pack
+from orchestrator.cluster.jobs import JobsServer, RayJob, reach
+from orchestrator.errors import InputError
+from orchestrator.reporting.terminal import tell, warn
+
+RUN_KEY = "orchestrator_run"  # In a Ray job's metadata: the folder of the run that it controls.
+
+
+def means_the_same_anywhere(place: str) -> bool:
+    """A relative path would start from Ray's temporary copy of the job."""
+    return place.startswith(("/", "~")) or "://" in place
+
+
+class Asker:
+    def __init__(self, server: JobsServer) -> None:
+        self._server = server
+        self._submitted = [job for job in server.jobs() if RUN_KEY in job.metadata]
+
+    @property
+    def runs(self) -> list[str]:
+        """The folders of those that were submitted here, the latest first."""
+        return list(dict.fromkeys(job.metadata[RUN_KEY] for job in self._submitted))
+
+    def locate(self, run: Place, storage: Place) -> str:
+        run, storage = unicodedata.normalize("NFC", os.fspath(run)), os.fspath(storage)
+        if means_the_same_anywhere(run):
+            return run.rstrip("/")
+        if means_the_same_anywhere(storage):
+            return f"{storage.rstrip('/')}/{run}"
+        found = [place for place in self.runs if place.rpartition("/")[2] == run]
+        if len(found) > 1:
+            raise InputError(f"The cluster has several runs called {run}. Give one of {', '.join(found)}.")
+        if not found:
+            raise InputError(
+                f"No run called {run} was submitted to the cluster at {self._server.name}. "
+                "Give the run's whole path there, or its URL."
+            )
+        return found[0]
+
+    def ask(self, verb: str, **arguments: Any) -> Any:
+        return list(self.stream(verb, **arguments))[-1]
+
+    def stream(self, verb: str, **arguments: Any) -> Iterator[Any]:
+        order = {"verb": verb, **arguments}
+        place = arguments.get("run") or arguments.get("storage")
+        # Reading the storage may take the secrets and the packages that its run was given.
+        like = next((job for job in self._submitted if _is_in(job, place)), None)
+        try:
+            yield from self._run(order, like, {})
+        except orders.NotStarted:
+            installs = (job.runtime_env.get("pip") for job in [like, *self._submitted] if job)
+            if not (pip := next(filter(None, installs), None)):
+                raise
+            yield from self._run(order, like, {"pip": pip})
+
+    def _run(self, order: dict[str, Any], like: RayJob | None, more: dict[str, Any]) -> Iterator[Any]:
+        variables = {orders.ORDER_VARIABLE: orders.wrap(order)}
+        if like and "://" in like.metadata[RUN_KEY]:
+            secrets = like.runtime_env.get("env_vars", {}).get(orders.SECRETS_VARIABLE, "")
+            variables[orders.SECRETS_VARIABLE] = secrets
+        runtime_env = {"working_dir": self._server.upload(pack().archive), "env_vars": variables, **more}
+        id = orders.start(self._server, f"orchestrator-{order['verb']}", runtime_env)
+        try:
+            yield from orders.replies(self._server, id, tell)
+        finally:
+            self._server.discard(id)
+
+
+@contextlib.contextmanager
+def asking(address: str | None, cluster: Place | None) -> Iterator[Asker]:
+    with reach(address, cluster, warn) as server:
+        yield Asker(server)
+
+
+def ask(
+    verb: str, run: Place, storage: Place, address: str | None, cluster: Place | None, **rest: Any
+) -> Any:
+    with asking(address, cluster) as asker:
+        return asker.ask(verb, run=asker.locate(run, storage), **rest)
+
+
+def _is_in(job: RayJob, place: str | None) -> bool:
+    run = job.metadata[RUN_KEY]
+    return "://" in run if place is None else place.rstrip("/") in (run, run.rpartition("/")[0])

@@ -1,0 +1,95 @@
+"""The entry point of our Ray jobs: `python -m orchestrator.api.on_cluster`, in the uploaded bundle."""
+
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from orchestrator.api import inspecting, mandates, steering, submitting, training
+from orchestrator.api.locating import find_run
+from orchestrator.cluster import orders
+from orchestrator.cluster.connection import open_submitted_backend
+from orchestrator.control.mandate import Mandate
+from orchestrator.rank.user_code import working_folder
+from orchestrator.reporting.progress import ProgressView
+from orchestrator.runs.code import Code
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.ownership import refuse_if_live
+from orchestrator.runs.records import Status
+from orchestrator.spec import Job, JobFile
+from orchestrator.store import open_store
+
+_FOLLOW_FOR_S = 120.0  # Then the client asks again, so one that has gone leaves nothing running.
+
+
+class _Announcer(ProgressView):
+    """Tells the client when the run is held, since from then on `status` and `stop` find it."""
+
+    has_announced = False
+
+    def on_status(self, status: Status) -> None:
+        super().on_status(status)
+        if not self.has_announced:
+            self.has_announced = True
+            orders.reply(status)
+
+
+def _run(run: str, job: str, folder: str, fresh: bool) -> None:
+    settings = Job.model_validate_json(job)
+    code = Code.model_validate_json(Path(orders.CODE_FILE).read_bytes())
+    file = JobFile(settings, working_folder(settings, Path(folder), code, with_modules=True))
+    with _Announcer() as view:
+        place = RunFolder(open_store(run))
+        _train(
+            place, replace(training.prepare(file, place, view, fresh), folder=Path(folder), code=code), view
+        )
+
+
+def _resume(run: str, job: str, from_step: int | str | None) -> None:
+    place, status = find_run(run, run.rpartition("/")[0])
+    refuse_if_live(status)
+    settings, launch = Job.model_validate_json(job), mandates.last_launch(place)
+    folder = Path(launch.folder)
+    file = JobFile(settings, working_folder(settings, folder, place.code(launch.code), with_modules=False))
+    with _Announcer() as view:
+        _train(place, replace(mandates.to_resume(file, place, from_step, view.warn), folder=folder), view)
+
+
+def _train(place: RunFolder, mandate: Mandate, view: ProgressView) -> None:
+    orders.reply(training.train(place, mandate, view, partial(open_submitted_backend, mandate.job)))
+
+
+def _follow(run: str, read: dict[str, int]) -> None:
+    deadline = time.monotonic() + _FOLLOW_FOR_S
+    batches = inspecting.new_lines(find_run(run, run.rpartition("/")[0])[0], read)
+    for number, (lines, is_live) in enumerate(batches):
+        is_last = not is_live or time.monotonic() > deadline
+        if lines or is_last or number == 0:
+            orders.reply({"lines": lines, "read": read if is_last else None, "is_live": is_live})
+        if is_last:
+            return
+
+
+def _obey(order: dict[str, Any]) -> None:
+    answers: dict[str, Any] = {
+        "status": inspecting.status,
+        "list": inspecting.list_runs,
+        "statuses": inspecting.statuses,
+        "metrics": inspecting.metrics,
+        "logs": lambda **arguments: list(inspecting.logs(**arguments)),
+        "checkpoints": inspecting.checkpoints,
+        "stop": steering.stop,
+        "resize": steering.resize,
+        "recall": submitting.recall,
+    }
+    replying: dict[str, Any] = {"run": _run, "resume": _resume, "follow": _follow}
+    if (verb := order.pop("verb")) in replying:
+        replying[verb](**order)
+    else:
+        orders.reply(answers[verb](**order))
+
+
+if __name__ == "__main__":
+    sys.exit(orders.serve(_obey))

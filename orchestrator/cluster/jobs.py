@@ -1,0 +1,221 @@
+"""Ray's Jobs server, over its REST API.
+
+Ray's own client waits for ever on a connection that has gone silent, lets RAY_ADDRESS overrule the address
+that it was given, and takes a second to import.
+"""
+
+import contextlib
+import hashlib
+import http.client
+import json
+import os
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from orchestrator.cluster.tunnel import Tunnel
+from orchestrator.errors import InputError, RunError
+
+_SILENCE_S = 30.0
+_PATIENCE_S = 600.0
+_RETRY_EVERY_S = 1.0
+_TOKEN_PLACES = "RAY_AUTH_TOKEN, the file at RAY_AUTH_TOKEN_PATH, or ~/.ray/auth_token"
+_EXAMPLE = "such as http://10.0.0.1:8265"
+
+
+@dataclass(frozen=True)
+class RayJob:
+    id: str
+    has_ended: bool
+    message: str
+    metadata: Mapping[str, str]
+    runtime_env: Mapping[str, Any]
+    started_ms: int
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> "RayJob":
+        return cls(
+            id=fields["submission_id"],
+            has_ended=fields["status"] not in ("PENDING", "RUNNING"),
+            message=fields.get("message") or "",
+            metadata=fields.get("metadata") or {},
+            runtime_env=fields.get("runtime_env") or {},
+            started_ms=fields.get("start_time") or 0,
+        )
+
+
+@contextlib.contextmanager
+def reach(
+    address: str | None, cluster: str | os.PathLike[str] | None, warn: Callable[[str], None]
+) -> Iterator["JobsServer"]:
+    if address and cluster:
+        raise InputError("--address and --cluster each name a cluster. Leave one out.")
+    if cluster:
+        with contextlib.closing(Tunnel(Path(cluster))) as tunnel:
+            yield JobsServer(tunnel.name, tunnel.url, warn)
+    elif address:
+        url = _checked(address)
+        yield JobsServer(url, lambda: url, warn)
+    else:
+        raise InputError(f"Name the cluster: --address with its Jobs server, {_EXAMPLE}, or --cluster FILE.")
+
+
+class JobsServer:
+    """Trouble at first contact is an `InputError`. A connection that is cut later is tried again."""
+
+    def __init__(self, name: str, url: Callable[[], str], warn: Callable[[str], None]) -> None:
+        self.name = name
+        self._url = url
+        self._warn = warn
+        self._token: str | None = None
+        self.ray_version = self._greet()
+
+    @property
+    def wants_token(self) -> bool:
+        return self._token is not None
+
+    def upload(self, archive: bytes) -> str:
+        """Returns the name to give as `working_dir`."""
+        name = f"_ray_pkg_{hashlib.sha256(archive).hexdigest()[:32]}.zip"
+        if self._call("GET", f"packages/gcs/{name}", may_lack=True) is None:
+            self._call("PUT", f"packages/gcs/{name}", archive)
+        return f"gcs://{name}"
+
+    def start(
+        self, id: str, command: str, runtime_env: Mapping[str, Any], metadata: Mapping[str, str]
+    ) -> None:
+        request = {
+            "submission_id": id,
+            "entrypoint": command,
+            "runtime_env": runtime_env,
+            "metadata": metadata,
+        }
+        try:
+            self._call("POST", "jobs/", json.dumps(request).encode())
+        except RunError as error:
+            # If only the answer was lost, Ray refuses the second try, since the first has taken the id.
+            if "already exists" not in str(error):
+                raise
+
+    def job(self, id: str) -> RayJob:
+        if (body := self._call("GET", f"jobs/{id}", may_lack=True)) is None:
+            raise RunError(f"The cluster at {self.name} no longer knows the Ray job {id}. Was it restarted?")
+        return RayJob.read(json.loads(body))
+
+    def jobs(self) -> list[RayJob]:
+        """Newest first."""
+        listed = json.loads(self._call("GET", "jobs/") or b"[]")
+        jobs = [RayJob.read(fields) for fields in listed if fields.get("submission_id")]
+        return sorted(jobs, key=lambda job: -job.started_ms)
+
+    def output(self, id: str) -> Iterator[str]:
+        """Each line of a job's output once, until Ray says that the job has ended."""
+        seen, pause_s = 0, 0.1
+        while True:
+            has_ended = self.job(id).has_ended  # Asked first, so that the last lines are not missed.
+            text: str = json.loads(self._call("GET", f"jobs/{id}/logs") or b"{}")["logs"]
+            *lines, unfinished = text.split("\n")
+            yield from lines[seen:]
+            seen = max(seen, len(lines))
+            if has_ended:
+                yield from filter(None, [unfinished])
+                return
+            pause_s = min(1.0, pause_s * 1.05)
+            time.sleep(pause_s + len(text) / 2**20)  # Ray sends it all each time.
+
+    def discard(self, id: str) -> None:
+        """Takes a short job off Ray's list, or stops it if it still runs. Nothing depends on success."""
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            if self._request("DELETE", f"jobs/{id}")[0] != 200:
+                self._request("POST", f"jobs/{id}/stop")
+
+    def _greet(self) -> str:
+        try:
+            status, body = self._request("GET", "version")
+            if status == 401:  # Only a server that asks gets the token. One that does not would refuse it.
+                self._token = self._find_token()
+                status, body = self._request("GET", "version")
+        except (http.client.HTTPException, ConnectionResetError):
+            status, body = 0, b""
+        except OSError as error:
+            reason = getattr(error, "reason", error)
+            raise InputError(f"{self.name} cannot be reached: {reason}. Is the cluster up?") from None
+        if status in (401, 403):
+            raise InputError(f"The cluster at {self.name} refuses the token. Put its own in {_TOKEN_PLACES}.")
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            return str(json.loads(body)["ray_version"])
+        raise InputError(
+            f"No Ray Jobs server answers at {self.name}. It listens on the dashboard's port, usually 8265. "
+            "The head's own port, usually 6379, is for `run --address`."
+        )
+
+    def _find_token(self) -> str:
+        token = os.environ.get("RAY_AUTH_TOKEN", "").strip()
+        with contextlib.suppress(OSError, UnicodeError):
+            file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+            token = token or file.read_text().strip()
+        if not (token and token.isascii() and token.isprintable()):
+            raise InputError(
+                f"The cluster at {self.name} wants a token, and there is none in {_TOKEN_PLACES}."
+            )
+        return token
+
+    def _call(
+        self, method: str, path: str, data: bytes | None = None, *, may_lack: bool = False
+    ) -> bytes | None:
+        cut_at = None
+        while True:
+            try:
+                status, body = self._request(method, path, data)
+                # A proxy answers for a server that is away, and a busy head fails a reading now and then.
+                if status in (502, 503, 504) or (status == 500 and method == "GET"):
+                    raise ConnectionError(f"it answered {status}")
+                break
+            except (OSError, http.client.HTTPException) as error:
+                reason = getattr(error, "reason", error)
+                if cut_at is None:
+                    cut_at = time.monotonic()
+                    self._warn(f"The connection to {self.name} is cut ({reason}). Reconnecting.")
+                elif time.monotonic() > cut_at + _PATIENCE_S:
+                    raise RunError(
+                        f"{self.name} has not answered for {_PATIENCE_S:g} s: {reason}. "
+                        "The run may be going on there. Ask with `orchestrator status` later."
+                    ) from None
+                time.sleep(_RETRY_EVERY_S)
+        if status == 404 and may_lack:
+            return None
+        if status != 200:
+            raise RunError(f"{self.name} answered {status}: {body.decode(errors='replace').strip()[-2000:]}")
+        return body
+
+    def _request(self, method: str, path: str, data: bytes | None = None) -> tuple[int, bytes]:
+        url = self._url()
+        # A view goes out in pieces, so the timeout is for silence and not for the whole of a slow upload.
+        pieces = data and (memoryview(data)[at : at + 2**16] for at in range(0, len(data), 2**16))
+        headers = {"Content-Length": str(len(data or b"")), "Content-Type": "application/json"}
+        request = urllib.request.Request(f"{url}/api/{path}", pieces, headers, method=method)
+        if self._token:
+            request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+        is_here = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_here else None))
+        try:
+            with opener.open(request, timeout=_SILENCE_S) as response:
+                return response.status, response.read()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read()
+
+
+def _checked(address: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(address)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and address.isascii():
+            return address.rstrip("/")
+    raise InputError(
+        f"--address is {address}. Give the URL of the cluster's Jobs server, {_EXAMPLE}. "
+        "A head's HOST:PORT is for `run --address`."
+    )

@@ -1,0 +1,101 @@
+"""Runs one of our verbs as a Ray job. The order goes there with the job, and replies come in its output."""
+
+import base64
+import json
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cluster.jobs import JobsServer
+from orchestrator.errors import InputError, Interrupted, RunError
+
+CODE_FILE = "code.json"
+ORDER_FILE = "order"
+ORDER_VARIABLE = "ORCHESTRATOR_ORDER"
+SECRETS_VARIABLE = "ORCHESTRATOR_SECRETS"
+_MARK = "orchestrator-reply "
+_COMMAND = "exec python -m orchestrator.api.on_cluster"  # Without exec, Ray would signal and watch a shell.
+
+
+class NotStarted(InputError):
+    """The cluster could not get as far as running our code."""
+
+
+def wrap(fields: Mapping[str, Any]) -> str:
+    """For a variable. Ray would expand a $ in it."""
+    return base64.b64encode(json.dumps(fields).encode()).decode()
+
+
+def start(
+    server: JobsServer, name: str, runtime_env: Mapping[str, Any], metadata: Mapping[str, str] | None = None
+) -> str:
+    """Returns the Ray job's id, which Ray puts in URLs and file names, and never takes twice."""
+    id = f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')[:48] or 'run'}-{uuid.uuid4().hex[:12]}"
+    server.start(id, _COMMAND, runtime_env, metadata or {})
+    return id
+
+
+def replies(server: JobsServer, id: str, show: Callable[[str], None]) -> Iterator[Any]:
+    """Ends normally only if the verb said that it was done. It raises what the verb raised."""
+    has_begun, ending = False, None
+    for line in server.output(id):
+        before, mark, text = line.partition(_MARK)
+        if before or not mark:
+            if has_begun:
+                show(line)
+            continue
+        kind, value = json.loads(text)
+        has_begun = True
+        if kind == "value":
+            yield value
+        elif kind != "begun":
+            ending = kind, value
+    match ending:
+        case ("done", _):
+            return
+        case ("input", [message, setting]):
+            raise InputError(message, setting=setting)
+        case ("failed", message):
+            raise RunError(message)
+        case ("signal", number):
+            raise Interrupted(number)
+    said = server.job(id).message.strip()
+    if has_begun:
+        raise RunError(f"The Ray job {id} ended without a result. Ray says: {said.splitlines()[0]}")
+    last_words = "\n".join(said.splitlines()[-20:])
+    if "ModuleNotFoundError" in said or "runtime_env setup failed" in said:
+        raise NotStarted(f"The cluster cannot set the job up. Ray says:\n{last_words}", setting="runtime.pip")
+    raise RunError(f"The Ray job {id} did not start. Ray says:\n{last_words}")
+
+
+def serve(verb: Callable[[dict[str, Any]], None]) -> int:
+    """The cluster's side. Returns the exit status."""
+    secrets, order = os.environ.pop(SECRETS_VARIABLE, ""), os.environ.pop(ORDER_VARIABLE, "")
+    os.environ.update(json.loads(base64.b64decode(secrets) or "{}"))
+    _say("begun", None)
+    try:
+        verb(json.loads(base64.b64decode(order or Path(ORDER_FILE).read_text())))
+    except InputError as error:
+        _say("input", [str(error), error.setting])
+        return 2
+    except (RunError, OSError) as error:
+        _say("failed", str(error))
+        return 1
+    except Interrupted as interruption:
+        _say("signal", interruption.signal)
+        return 128 + interruption.signal
+    _say("done", None)
+    return 0
+
+
+def reply(value: Any) -> None:
+    """`value` is made of what JSON has, and of models."""
+    _say("value", value)
+
+
+def _say(kind: str, value: Any) -> None:
+    text = json.dumps([kind, value], default=lambda model: model.model_dump(mode="json"))
+    print(f"{_MARK}{text}\n", end="", flush=True)  # One write, so that no other line gets into it.
