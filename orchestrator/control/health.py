@@ -16,8 +16,10 @@ class Vitals:
     beat: Beat
     beat_at: float
 
-    def doing_for_s(self, now: float) -> float:
-        return self.beat.for_s + now - self.beat_at
+    @property
+    def working_for_s(self) -> float:
+        """Signs of life with no beat mean that native code has the GIL, whatever the last beat said."""
+        return (self.beat.for_s if self.beat.doing == "working" else 0) + self.heard_at - self.beat_at
 
 
 def diagnose(vitals: Vitals, now: float, policy: Recovery) -> Literal["silent", "stalled"] | None:
@@ -25,9 +27,7 @@ def diagnose(vitals: Vitals, now: float, policy: Recovery) -> Literal["silent", 
         return "silent"
     # Only what the worker has vouched for counts: a frozen one is silent, however long ago it began its work.
     allowed_s = policy.stall_timeout_s * (1 if vitals.beat.warm else _COLD_PATIENCE)
-    if vitals.beat.doing == "working" and vitals.doing_for_s(vitals.heard_at) > allowed_s:
-        return "stalled"
-    return None
+    return "stalled" if vitals.working_for_s > allowed_s else None
 
 
 def is_deadlocked(ranks: Sequence[Vitals], formed_at: float, policy: Recovery) -> bool:
