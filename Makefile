@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint soak
+.PHONY: demo test test-cluster lint soak
 
 demo: .venv/.digits
 	@exec $(BIN)/orchestrator run jobs/digits/job.yaml --storage runs $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+# Needs root, and the programs that .ci/run installs.
+test-cluster: .venv/.dev
+	PATH="$(CURDIR)/build/seaweedfs/bin:$$PATH:/usr/sbin:/sbin" \
+		tests/multinode/enclose $(BIN)/pytest -m multinode tests/multinode $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -1,0 +1,45 @@
+"""What the other tests rest on: a machine reaches only its own processes and files, and no way leads out."""
+
+import subprocess
+
+import pytest
+
+from tests.lab import ROOT, wait_until
+from tests.multinode.machines import SUBNET
+
+pytestmark = pytest.mark.multinode
+
+
+def test_a_node_sees_no_process_of_another_machine(site):
+    node, other = site.boot_node(), site.boot_node()
+    other.start("sleep", "98765")
+    listing = ("sh", "-c", "cat /proc/[0-9]*/cmdline")
+
+    wait_until(lambda: "98765" in other.run(*listing))
+    seen = node.run(*listing)
+
+    assert "98765" not in seen
+    assert "pytest" not in seen
+
+
+def test_only_the_laptop_has_the_package_and_the_job(site):
+    node, laptop = site.boot_node(), site.laptop
+    find = ("python", "-c", "import importlib.util as u; print(bool(u.find_spec('orchestrator')))")
+
+    assert (laptop.machine.run(*find), node.run(*find)) == ("True\n", "False\n")
+    for path in (ROOT / "orchestrator", laptop.lab.folder):
+        node.run("test", "!", "-e", path)
+    laptop.machine.run("test", "!", "-e", site.shared)
+
+
+def test_the_gateway_has_no_way_out_and_counts_what_is_sent_off_the_network(network):
+    routes = subprocess.check_output(["ip", "route"], text=True).splitlines()
+    assert [route.split()[0] for route in routes] == [str(SUBNET)]
+    ours = "10.78.0.1"
+    subprocess.run(["ip", "address", "add", ours, "dev", "lo"], check=True)
+    machine, before = network.boot(), network.strays
+
+    machine.run("bash", "-c", f"echo > /dev/udp/{ours}/9")
+
+    wait_until(lambda: network.strays == before + 1)
+    machine.kill()

@@ -1,0 +1,125 @@
+"""Submitted runs end on the bits of a local run, whichever machines they lose."""
+
+import json
+
+import pytest
+
+from tests.lab import assert_same_bits
+from tests.multinode.cluster import WHOLE_NODE, Cluster, alive_nodes
+from tests.multinode.laptop import STEPS
+from tests.multinode.machines import poll
+from tests.multinode.seaweed import S3
+
+pytestmark = pytest.mark.multinode
+
+ELASTIC = {"ranks": {"min": 1, "max": 2}, "resources": WHOLE_NODE}
+# Ray then never gives up on a silent node, so whatever notices is ours, however slow this machine is.
+PATIENT_RAY = {"RAY_health_check_failure_threshold": 10**6}
+
+
+def sources(run):
+    return [event.facts["source"] for event in run.events("attempt")]
+
+
+def test_a_run_outlives_the_laptop_and_a_node_and_takes_in_a_new_node(site, local):
+    cluster, run = Cluster(site), site.laptop.job(S3, **ELASTIC)
+    site.hold()
+    site.laptop.cli("submit", run.job, "--address", cluster.url)
+    site.laptop.machine.kill()
+
+    first, second = run.trains_on(2)
+    cluster.worker_at(first).kill()
+    assert run.trains_on(1) == [second]
+    (added,) = cluster.add()
+    assert set(run.trains_on(2)) == {second, added.address}
+    site.release()
+
+    run.succeeds()
+    (failure,) = run.events("failure")
+    assert f"on {first})" in failure.text
+    assert "checkpoint" not in sources(run)
+    assert_same_bits(run, local)
+
+
+def test_a_silent_node_is_noticed_while_ray_still_believes_in_it(site, local):
+    cluster, run = Cluster(site, **PATIENT_RAY), site.laptop.job(S3, **ELASTIC)
+    site.hold()
+    following = site.laptop.start("submit", run.job, "--address", cluster.url, "--follow")
+
+    first, second = run.trains_on(2)
+    silent = cluster.worker_at(first)
+    silent.cut_off()
+    assert run.trains_on(1) == [second]
+    site.release()
+
+    assert following.wait() == 0
+    assert silent.dropped
+    assert first in alive_nodes(cluster.head)
+    (failure,) = run.events("failure")
+    assert f"on {first})" in failure.text
+    assert "sent no heartbeat" in failure.text
+    assert "checkpoint" not in sources(run)
+    assert_same_bits(run, local)
+
+
+def test_tasks_wait_for_a_node_that_was_cut_off_and_use_it_again(site, local):
+    cluster = Cluster(site, **PATIENT_RAY)
+    run = site.laptop.job(site.shared, ranks=2, resources=WHOLE_NODE, backend="threads")
+    site.hold()
+    site.laptop.cli("submit", run.job, "--address", cluster.url)
+
+    nodes = run.trains_on(2)
+    run.wait_for(lambda status: status.checkpoint)
+    silent = cluster.worker_at(nodes[1])
+    silent.cut_off()
+    (failure,) = poll(lambda: run.events("failure"))
+    assert "sent no heartbeat" in failure.text
+    silent.reconnect()
+    site.release()
+
+    run.succeeds()
+    assert sources(run) == ["first weights", "checkpoint"]
+    assert_same_bits(run, local)
+    # The laptop cannot mount this storage, so the cluster reads it.
+    told = json.loads(site.laptop.cli("metrics", run.folder.name, "--address", cluster.url, "--json"))
+    assert told["metrics"] == local.metrics
+
+
+@pytest.mark.parametrize(
+    "placement", [{"resources": WHOLE_NODE}, {"ranks_per_node": 1}], ids=["anywhere", "per node"]
+)
+def test_a_lost_rank_is_replaced_on_a_spare_node_without_waiting_for_ray(site, local, placement):
+    cluster, run = Cluster(site, workers=3, **PATIENT_RAY), site.laptop.job(S3, ranks=2, **placement)
+    site.hold()
+    site.laptop.cli("submit", run.job, "--address", cluster.url)
+
+    lost, _ = run.trains_on(2)
+    cluster.worker_at(lost).kill()
+    poll(lambda: run.events("failure"))
+    run.wait_for(lambda status: len({rank.node for rank in status.ranks} - {lost}) == 2)
+    site.release()
+
+    run.succeeds()
+    assert lost in alive_nodes(cluster.head)
+    assert_same_bits(run, local)
+
+
+def test_a_new_cluster_resumes_from_storage_alone(site, local):
+    old, run = Cluster(site), site.laptop.job(S3, ranks=2, resources=WHOLE_NODE)
+    site.hold()
+    site.laptop.cli("submit", run.job, "--address", old.url)
+    run.wait_for(lambda status: status.checkpoint)
+
+    old.destroy()
+    site.release()
+    for file in site.laptop.lab.folder.glob("*.*"):
+        file.unlink()
+    new = Cluster(site, workers=1)
+    run.wait_for(lambda status: status.state == "lost")
+    saved = run.saved_steps[-1]
+    site.laptop.cli("resume", run.path, "--submit", "--address", new.url, "--set", "ranks=1", "--follow")
+
+    assert 0 < saved < STEPS
+    assert run.events("takeover")
+    assert run.events("attempt")[-1].text == f"Training on 1 rank from the checkpoint at step {saved}."
+    assert_same_bits(run, local)
