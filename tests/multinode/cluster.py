@@ -9,6 +9,8 @@ from tests.multinode.machines import HOME, PATH, poll
 CPUS = 2  # Of a worker, as Ray counts them.
 WHOLE_NODE = {"cpus": CPUS, "threads": 1}
 
+# Ray then never gives up on a silent node, so whatever notices is ours, however slow this machine is.
+PATIENT_RAY = {"RAY_health_check_failure_threshold": 10**6}
 # Ray lowers its workers' priority, so any other work on this host would starve them.
 FAIR = {"RAY_worker_niceness": 0}
 
@@ -77,7 +79,9 @@ class Cluster:
         self.head, self.workers = self._boot(), []
         self.url = f"http://{self.head.address}:8265"
         self.head.file(f"{HOME}/ray_bootstrap_config.yaml").write_text("{}")  # Or it asks for cloud metadata.
-        self._await(self._start(self.head, "--head", "--num-cpus=0", "--dashboard-host=0.0.0.0"))
+        self._await(
+            self._start(self.head, "--head", "--num-cpus=0", "--no-monitor", "--dashboard-host=0.0.0.0")
+        )
         self.add(workers)
         site.laptop.machine.variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self._token}
 

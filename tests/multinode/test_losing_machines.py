@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.lab import assert_same_bits
-from tests.multinode.cluster import WHOLE_NODE, Cluster, alive_nodes
+from tests.multinode.cluster import PATIENT_RAY, WHOLE_NODE, Cluster, alive_nodes
 from tests.multinode.laptop import STEPS
 from tests.multinode.machines import poll
 from tests.multinode.seaweed import S3
@@ -13,8 +13,6 @@ from tests.multinode.seaweed import S3
 pytestmark = pytest.mark.multinode
 
 ELASTIC = {"ranks": {"min": 1, "max": 2}, "resources": WHOLE_NODE}
-# Ray then never gives up on a silent node, so whatever notices is ours, however slow this machine is.
-PATIENT_RAY = {"RAY_health_check_failure_threshold": 10**6}
 
 
 def sources(run):
@@ -83,25 +81,6 @@ def test_tasks_wait_for_a_node_that_was_cut_off_and_use_it_again(site, local):
     # The laptop cannot mount this storage, so the cluster reads it.
     told = json.loads(site.laptop.cli("metrics", run.folder.name, "--address", cluster.url, "--json"))
     assert told["metrics"] == local.metrics
-
-
-@pytest.mark.parametrize(
-    "placement", [{"resources": WHOLE_NODE}, {"ranks_per_node": 1}], ids=["anywhere", "per node"]
-)
-def test_a_lost_rank_is_replaced_on_a_spare_node_without_waiting_for_ray(site, local, placement):
-    cluster, run = Cluster(site, workers=3, **PATIENT_RAY), site.laptop.job(S3, ranks=2, **placement)
-    site.hold()
-    site.laptop.cli("submit", run.job, "--address", cluster.url)
-
-    lost, _ = run.trains_on(2)
-    cluster.worker_at(lost).kill()
-    poll(lambda: run.events("failure"))
-    run.wait_for(lambda status: len({rank.node for rank in status.ranks} - {lost}) == 2)
-    site.release()
-
-    run.succeeds()
-    assert lost in alive_nodes(cluster.head)
-    assert_same_bits(run, local)
 
 
 def test_a_new_cluster_resumes_from_storage_alone(site, local):

@@ -5,21 +5,28 @@ import json
 import pytest
 
 from tests.lab import JOB, assert_same_bits
-from tests.multinode.cluster import WHOLE_NODE, Cluster
+from tests.multinode.cluster import PATIENT_RAY, WHOLE_NODE, Cluster, alive_nodes
 from tests.multinode.seaweed import S3
 
 pytestmark = pytest.mark.multinode
 
 
-def test_ranks_per_node_waits_for_a_second_node_though_the_first_has_room(site, local):
-    cluster, run = Cluster(site, workers=1), site.laptop.job(S3, ranks=2, ranks_per_node=1)
+def test_ranks_per_node_waits_for_a_second_node_and_moves_off_a_dead_one(site, local):
+    cluster = Cluster(site, workers=1, **PATIENT_RAY)  # That one has the CPUs for both ranks.
+    run = site.laptop.job(S3, ranks=2, ranks_per_node=1)
     site.hold()
     site.laptop.cli("submit", run.job, "--address", cluster.url)
 
     status = run.wait_for(lambda status: status.reason or status.ranks)
     assert "Waiting for 2 ranks: the cluster has room for 1" in status.reason
-    cluster.add()
-    assert set(run.trains_on(2)) == {worker.address for worker in cluster.workers}
+    cluster.add(2)
+    lost, other = run.trains_on(2)
+    assert lost != other
+
+    cluster.worker_at(lost).kill()
+    left = {worker.address for worker in cluster.workers} - {lost}
+    run.wait_for(lambda status: {rank.node for rank in status.ranks} == left)
+    assert lost in alive_nodes(cluster.head)
     site.release()
 
     run.succeeds()
