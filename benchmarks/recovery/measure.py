@@ -45,6 +45,7 @@ class Watched:
         self._lines, self._process, self._log = file.open(), process, log
         self.steps: list[Step] = []
         self.furthest = 0
+        self._killed: set[int] = set()
 
     def wait(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -59,13 +60,16 @@ class Watched:
         self.wait(lambda: time.time() >= moment)
 
     def live_ranks(self) -> dict[int, int]:
-        return {step.rank: step.pid for step in self.steps[-2 * RANKS :] if psutil.pid_exists(step.pid)}
+        """A survivor may have changed its rank, so each process counts under the last that it gave."""
+        ranks = {step.pid: step.rank for step in self.steps[-2 * RANKS :] if step.pid not in self._killed}
+        return {rank: pid for pid, rank in ranks.items() if psutil.pid_exists(pid)}
 
     def kill(self, rank: int) -> bool:
         """A rank that has not taken a step yet is spared, which favours whoever is slow to restart."""
         ranks = self.live_ranks()
         with contextlib.suppress(psutil.NoSuchProcess, StopIteration):
-            psutil.Process(ranks.get(rank) or next(iter(ranks.values()))).kill()
+            psutil.Process(pid := ranks.get(rank) or next(iter(ranks.values()))).kill()
+            self._killed.add(pid)
             return True
         return False
 

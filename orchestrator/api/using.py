@@ -23,7 +23,7 @@ from orchestrator.reporting.terminal import show_output, warn
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Row
 from orchestrator.spec import JobFile, Overrides, amend_job
-from orchestrator.store import open_store
+from orchestrator.store import Unreachable, open_store
 
 
 def export(
@@ -42,6 +42,8 @@ def export(
                     return manifest.id.step
                 except Damaged as error:
                     fallbacks.condemn(manifest.id, str(error))
+    except Unreachable:
+        raise
     except OSError as error:
         raise InputError(f"{directory} cannot be written: {error.strerror}. Give another folder.") from None
     mandate = _mandate(folder, _job(folder, ()), from_step).on_cpu()

@@ -68,5 +68,11 @@ class SharedValue:
         internal_kv._internal_kv_del(self._key)
 
 
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node, as each last reported."""
+    free: dict[str, dict[str, float]] = state.available_resources_per_node()
+    return free
+
+
 def draining_nodes() -> frozenset[str]:
     return frozenset(state.state.get_draining_nodes())

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import ray
 
 from orchestrator.backends.interface import Room
-from orchestrator.backends.ray_private import draining_nodes
+from orchestrator.backends.ray_private import draining_nodes, free_resources
 from orchestrator.spec import Resources
 
 _LOOK_EVERY_S = 0.5
@@ -38,6 +38,7 @@ class RoomWatch:
         self._bundle = bundle
         self._per_node = per_node
         self._closed = threading.Event()
+        self.free: dict[str, int] = {}  # How many more ranks each node could take now.
         self.room = self._look()
         self._thread = threading.Thread(target=self._watch, name="room", daemon=True)
         self._thread.start()
@@ -52,6 +53,7 @@ class RoomWatch:
                 self.room = self._look()
 
     def _look(self) -> Room:
+        self.free = {node: ranks_on(free, self._bundle) for node, free in free_resources().items()}
         draining = draining_nodes()
         nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
         has = [f"{node['NodeManagerAddress']} has {self._spell(node['Resources'])}" for node in nodes]

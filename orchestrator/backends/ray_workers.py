@@ -1,5 +1,6 @@
 """Workers on Ray: tasks for the `threads` backend, actors for `processes`."""
 
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
@@ -14,6 +15,8 @@ from orchestrator.process import ProcessId
 from orchestrator.rank.messages import Ticket
 from orchestrator.rank.worker import serve
 from orchestrator.spec import Job, TrainingSchedulerBackend
+
+_ANSWER_S = 3.0  # How long a replacement waits for the node of the worker that it replaces.
 
 
 def _serve(ticket: Ticket) -> None:
@@ -48,6 +51,7 @@ class _RayWorkers(ABC):
         self._calls: dict[int, Any] = {}
         self._nodes: dict[int, str] = {}  # With ranks_per_node, where each worker was sent,
         self._unplaced: dict[int, Ticket] = {}  # and those for which there is no node yet.
+        self._kills: dict[Any, tuple[str, float]] = {}  # Unanswered: on which node, and since when.
 
     def room(self) -> Room:
         return self._watch.room
@@ -59,11 +63,18 @@ class _RayWorkers(ABC):
         self._gang.end_turn()
 
     def start(self, ticket: Ticket) -> None:
-        if self._per_node is None:
+        # Ray goes on sending work to a dead node for up to a minute, so we place around one that is silent.
+        silent = {node for node, _ in self._kills.values()}
+        if self._per_node is None and not silent:
             self._start(ticket, "DEFAULT")
             return
         taken = Counter(self._nodes.values())
-        if nodes := [node for node in self.room().nodes if taken[node] < self._per_node]:
+        nodes = [
+            node
+            for node in self.room().nodes
+            if node not in silent and taken[node] < (self._per_node or self._watch.free.get(node, 0))
+        ]
+        if nodes and all(time.monotonic() > since + _ANSWER_S for _, since in self._kills.values()):
             node = self._nodes[ticket.worker] = max(
                 nodes, key=lambda node: (taken[node], node in self._gang.nodes)
             )
@@ -76,6 +87,9 @@ class _RayWorkers(ABC):
 
     def exits(self) -> dict[int, str]:
         self._gang.keep_turn()
+        if kills := list(self._kills):  # One also ends when Ray gives its node up.
+            for answered in ray.wait(kills, num_returns=len(kills), timeout=0)[0]:
+                del self._kills[answered]
         for worker in list(self._unplaced):
             self.start(self._unplaced.pop(worker))
         workers = {call: worker for worker, call in self._calls.items()}
@@ -92,7 +106,8 @@ class _RayWorkers(ABC):
             process.kill()
         elif process and node:
             there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
-            ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_kill).remote(process)
+            call = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_kill).remote(process)
+            self._kills[call] = node, time.monotonic()
         self.release(worker)
 
     def close(self) -> None:

@@ -217,5 +217,5 @@ class RecipeController(ControlLoop):
     def _reach(self, phase: ControllerPhase, step: int) -> None:
         for fault in [fault for fault in self._mandate.rehearsal.faults if fault.is_due(phase, step)]:
             self._fired(fault)
-            self._journal.flush()
+            self._journal.flush(durable=self._ownership.run.store.is_remote)
             fault.strike()

@@ -8,15 +8,17 @@ from orchestrator.errors import InputError
 from orchestrator.rank.link import Link
 from orchestrator.rank.messages import Build
 from orchestrator.runs.folder import RunFolder, owner_key
-from orchestrator.store import open_store
+from orchestrator.store import Unreachable, open_store
+from orchestrator.store.patience import PATIENCE_S
 
-_PATIENCE_S = 3.0  # A network file system can take a moment to show a new file.
+_SHOWING_S = 3.0  # A network file system can take a moment to show a new file.
 
 
 def prove_storage(link: Link, order: Build) -> None:
     if (witness := order.witness) is None:
         return
-    run, deadline = RunFolder(open_store(witness.run)), time.monotonic() + _PATIENCE_S
+    run, started_at = RunFolder(open_store(witness.run).hasty()), time.monotonic()
+    deadline = started_at + _SHOWING_S
     while True:
         try:
             problem = "does not see the controller's"
@@ -29,8 +31,8 @@ def prove_storage(link: Link, order: Build) -> None:
                 return
         except OSError as error:
             problem = f"cannot use ({error.strerror})"
-            if order.is_late:  # The store has worked for this run, so it is down, and the others train on.
-                deadline = time.monotonic() + _PATIENCE_S
+            if isinstance(error, Unreachable):  # While the others train on, a newcomer can wait for ever.
+                deadline = (time.monotonic() if order.is_late else started_at) + PATIENCE_S
         if time.monotonic() > deadline:
             raise InputError(
                 f"The node {link.address} ({socket.gethostname()}) {problem} {witness.run}. Set storage to "
