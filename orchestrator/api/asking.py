@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.api.locating import Place
 from orchestrator.cluster import orders
 from orchestrator.cluster.bundle import pack
-from orchestrator.cluster.jobs import JobsServer, RayJob, reach
+from orchestrator.cluster.jobs import SHORT, JobsServer, RayJob, reach
 from orchestrator.errors import InputError
 from orchestrator.reporting.terminal import tell, warn
 
@@ -24,7 +24,8 @@ def means_the_same_anywhere(place: str) -> bool:
 class Asker:
     def __init__(self, server: JobsServer) -> None:
         self._server = server
-        self._submitted = [job for job in server.jobs() if RUN_KEY in job.metadata]
+        server.tidy(jobs := server.jobs())
+        self._submitted = [job for job in jobs if RUN_KEY in job.metadata]
 
     @property
     def runs(self) -> list[str]:
@@ -65,15 +66,15 @@ class Asker:
 
     def _run(self, order: dict[str, Any], like: RayJob | None, more: dict[str, Any]) -> Iterator[Any]:
         variables = {orders.ORDER_VARIABLE: orders.wrap(order)}
-        if like and "://" in like.metadata[RUN_KEY]:
-            secrets = like.runtime_env.get("env_vars", {}).get(orders.SECRETS_VARIABLE, "")
-            variables[orders.SECRETS_VARIABLE] = secrets
+        needs_secrets = like and "://" in like.metadata[RUN_KEY]
+        secrets = orders.secrets_of(like.runtime_env, like.metadata) if like and needs_secrets else {}
         runtime_env = {"working_dir": self._server.upload(pack().archive), "env_vars": variables, **more}
-        id = orders.start(self._server, f"orchestrator-{order['verb']}", runtime_env)
+        id = orders.start(self._server, f"orchestrator-{order['verb']}", runtime_env, SHORT, secrets)
         try:
             yield from orders.replies(self._server, id, tell)
-        finally:
-            self._server.discard(id)
+        except (KeyboardInterrupt, GeneratorExit):
+            self._server.stop(id)
+            raise
 
 
 @contextlib.contextmanager
@@ -86,7 +87,8 @@ def ask(
     verb: str, run: Place, storage: Place, address: str | None, cluster: Place | None, **rest: Any
 ) -> Any:
     with asking(address, cluster) as asker:
-        return asker.ask(verb, run=asker.locate(run, storage), **rest)
+        place = asker.locate(run, storage)
+        return asker.ask(verb, run=place, storage=place.rpartition("/")[0], **rest)
 
 
 def _is_in(job: RayJob, place: str | None) -> bool:

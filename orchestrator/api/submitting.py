@@ -128,12 +128,9 @@ def _pack(job: Job, code: Code, **order: Any) -> Bundle:
 def _hand_over(server: JobsServer, job: Job, run: str, bundle: Bundle, secrets: Mapping[str, str]) -> str:
     if secrets and not server.wants_token:
         warn(f"The cluster wants no token, so whoever reaches {server.name} can read {', '.join(secrets)}.")
-    variables = {
-        orders.SECRETS_VARIABLE: orders.wrap(secrets),
-        "RAY_JOB_STOP_WAIT_TIME_S": str(_TIME_TO_SAVE_S + round(job.recovery.stop_grace_s)),
-    }
+    variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_TIME_TO_SAVE_S + round(job.recovery.stop_grace_s))}
     runtime_env = bundle.runtime_env(server.upload(bundle.archive)) | {"env_vars": variables}
-    return orders.start(server, job.name, runtime_env, {RUN_KEY: run})
+    return orders.start(server, job.name, runtime_env, {RUN_KEY: run}, secrets)
 
 
 def _attend(server: JobsServer, id: str, run: str, follow: bool, quiet: bool) -> Status:

@@ -17,7 +17,6 @@ from orchestrator.backends.in_process import InProcess
 from orchestrator.cluster.bundle import pack
 from orchestrator.cluster.embedded import ROOMY, embedded_node, private_variables
 from orchestrator.cluster.fitness import check_installed
-from orchestrator.cluster.orders import SECRETS_VARIABLE
 from orchestrator.errors import InputError
 from orchestrator.runs.code import Code
 from orchestrator.spec import Job
@@ -133,9 +132,7 @@ def _joined(address: str, job: Job | None, code: Code | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _submitted(job: Job) -> Iterator[None]:
-    os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
-    # A rank that printed its variables would show the secrets in a form that no log is scrubbed of.
-    with _driver(os.environ["RAY_ADDRESS"], {"env_vars": {SECRETS_VARIABLE: ""}}):
+    with _driver(os.environ["RAY_ADDRESS"]):
         _connection.pip = job.runtime.pip
         yield
 

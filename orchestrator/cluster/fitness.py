@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
-from orchestrator.cluster.jobs import JobsServer
+from orchestrator.cluster.jobs import SHORT, JobsServer
 from orchestrator.errors import InputError
 from orchestrator.spec import Job
 
@@ -39,14 +39,13 @@ def check_cluster(server: JobsServer, storage: str, *, installs: bool) -> None:
             "Install the same version on both."
         )
     id = f"orchestrator-check-{uuid.uuid4().hex[:12]}"
-    server.start(id, shlex.join(["python", "-c", _LOOK_AROUND, storage, "ray", *_OUR_IMPORTS]), {}, {})
-    try:
-        answers = [line[6:] for line in server.output(id) if line.startswith("found {")]
-        if not answers:
-            said = server.job(id).message.strip().rpartition("\n")[2]
-            raise InputError(f"The head cannot run `python`: {said}\nStart Ray with its environment active.")
-    finally:
-        server.discard(id)
+    server.start(id, shlex.join(["python", "-c", _LOOK_AROUND, storage, "ray", *_OUR_IMPORTS]), {}, SHORT)
+    answers = [line.removeprefix("found ") for line in server.output(id) if line.startswith("found {")]
+    if not answers:
+        said = server.job(id).message.strip()[-1000:]
+        raise InputError(
+            f"The head cannot run `python`. Start Ray with its environment active. Ray says:\n{said}"
+        )
     found = json.loads(answers[-1])
     if found["python"].split(".")[:2] != list(platform.python_version_tuple()[:2]):
         raise InputError(

@@ -7,12 +7,13 @@ that it was given, and takes a second to import.
 import contextlib
 import hashlib
 import http.client
+import itertools
 import json
 import os
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,9 @@ from urllib.parse import urlsplit
 from orchestrator.cluster.tunnel import Tunnel
 from orchestrator.errors import InputError, RunError
 
+SHORT = {"orchestrator_job": "short"}  # The metadata of a job that only answers a question.
+
+_TIDIED_AT_ONCE = 10
 _SILENCE_S = 30.0
 _PATIENCE_S = 600.0
 _RETRY_EVERY_S = 1.0
@@ -36,6 +40,7 @@ class RayJob:
     metadata: Mapping[str, str]
     runtime_env: Mapping[str, Any]
     started_ms: int
+    ended_ms: int
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "RayJob":
@@ -46,6 +51,7 @@ class RayJob:
             metadata=fields.get("metadata") or {},
             runtime_env=fields.get("runtime_env") or {},
             started_ms=fields.get("start_time") or 0,
+            ended_ms=fields.get("end_time") or 0,
         )
 
 
@@ -128,11 +134,23 @@ class JobsServer:
             pause_s = min(1.0, pause_s * 1.05)
             time.sleep(pause_s + len(text) / 2**20)  # Ray sends it all each time.
 
-    def discard(self, id: str) -> None:
-        """Takes a short job off Ray's list, or stops it if it still runs. Nothing depends on success."""
+    def stop(self, id: str) -> None:
+        """Nothing depends on its success."""
         with contextlib.suppress(OSError, http.client.HTTPException):
-            if self._request("DELETE", f"jobs/{id}")[0] != 200:
-                self._request("POST", f"jobs/{id}/stop")
+            self._request("POST", f"jobs/{id}/stop")
+
+    def tidy(self, jobs: Iterable[RayJob]) -> None:
+        """Takes our short jobs off Ray's list, once no client can still be waiting to read them.
+
+        One that is deleted as soon as it ends comes back, as failed.
+        """
+        long_ago_ms = (time.time() - _PATIENCE_S) * 1000
+        stale = (
+            job for job in jobs if job.metadata.items() >= SHORT.items() and 0 < job.ended_ms < long_ago_ms
+        )
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            for job in itertools.islice(stale, _TIDIED_AT_ONCE):
+                self._request("DELETE", f"jobs/{job.id}")
 
     def _greet(self) -> str:
         try:
@@ -195,8 +213,8 @@ class JobsServer:
 
     def _request(self, method: str, path: str, data: bytes | None = None) -> tuple[int, bytes]:
         url = self._url()
-        # A view goes out in pieces, so the timeout is for silence and not for the whole of a slow upload.
-        pieces = data and (memoryview(data)[at : at + 2**16] for at in range(0, len(data), 2**16))
+        # It goes out in pieces, so the timeout is for silence and not for the whole of a slow upload.
+        pieces = data and (data[at : at + 2**16] for at in range(0, len(data), 2**16))
         headers = {"Content-Length": str(len(data or b"")), "Content-Type": "application/json"}
         request = urllib.request.Request(f"{url}/api/{path}", pieces, headers, method=method)
         if self._token:

@@ -15,7 +15,7 @@ from orchestrator.errors import InputError, Interrupted, RunError
 CODE_FILE = "code.json"
 ORDER_FILE = "order"
 ORDER_VARIABLE = "ORCHESTRATOR_ORDER"
-SECRETS_VARIABLE = "ORCHESTRATOR_SECRETS"
+_SECRETS = "ORCHESTRATOR_SECRETS"
 _MARK = "orchestrator-reply "
 _COMMAND = "exec python -m orchestrator.api.on_cluster"  # Without exec, Ray would signal and watch a shell.
 
@@ -30,12 +30,26 @@ def wrap(fields: Mapping[str, Any]) -> str:
 
 
 def start(
-    server: JobsServer, name: str, runtime_env: Mapping[str, Any], metadata: Mapping[str, str] | None = None
+    server: JobsServer,
+    name: str,
+    runtime_env: Mapping[str, Any],
+    metadata: Mapping[str, str],
+    secrets: Mapping[str, str],
 ) -> str:
     """Returns the Ray job's id, which Ray puts in URLs and file names, and never takes twice."""
     id = f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')[:48] or 'run'}-{uuid.uuid4().hex[:12]}"
-    server.start(id, _COMMAND, runtime_env, metadata or {})
+    # Ray puts a job's variables on its workers' command lines, and shows its metadata to browsers. So the
+    # one gets the secrets under a one-time pad, and the other gets the pad.
+    plain = json.dumps(secrets).encode()
+    pad = os.urandom(len(plain))
+    variables = {**runtime_env.get("env_vars", {}), _SECRETS: _xor(plain, pad).hex()}
+    server.start(id, _COMMAND, {**runtime_env, "env_vars": variables}, {**metadata, _SECRETS: pad.hex()})
     return id
+
+
+def secrets_of(runtime_env: Mapping[str, Any], metadata: Mapping[str, str]) -> dict[str, str]:
+    halves = (bytes.fromhex(half.get(_SECRETS, "")) for half in (runtime_env.get("env_vars", {}), metadata))
+    return dict(json.loads(_xor(*halves) or "{}"))
 
 
 def replies(server: JobsServer, id: str, show: Callable[[str], None]) -> Iterator[Any]:
@@ -64,8 +78,10 @@ def replies(server: JobsServer, id: str, show: Callable[[str], None]) -> Iterato
             raise Interrupted(number)
     said = server.job(id).message.strip()
     if has_begun:
-        raise RunError(f"The Ray job {id} ended without a result. Ray says: {said.splitlines()[0]}")
-    last_words = "\n".join(said.splitlines()[-20:])
+        summary = said.partition("\n")[0].partition(", last available logs")[0]  # Those have been shown.
+        raise RunError(f"The Ray job {id} ended without a result. Ray says: {summary or 'it was stopped'}")
+    lines = [line.strip() for line in said.splitlines()]
+    last_words = "\n".join([line for line in lines if line.startswith("ERROR: ")] or lines[-10:])  # pip's.
     if "ModuleNotFoundError" in said or "runtime_env setup failed" in said:
         raise NotStarted(f"The cluster cannot set the job up. Ray says:\n{last_words}", setting="runtime.pip")
     raise RunError(f"The Ray job {id} did not start. Ray says:\n{last_words}")
@@ -73,8 +89,8 @@ def replies(server: JobsServer, id: str, show: Callable[[str], None]) -> Iterato
 
 def serve(verb: Callable[[dict[str, Any]], None]) -> int:
     """The cluster's side. Returns the exit status."""
-    secrets, order = os.environ.pop(SECRETS_VARIABLE, ""), os.environ.pop(ORDER_VARIABLE, "")
-    os.environ.update(json.loads(base64.b64decode(secrets) or "{}"))
+    ray_job, order = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"]), os.environ.get(ORDER_VARIABLE, "")
+    os.environ.update(secrets_of(ray_job["runtime_env"], ray_job["metadata"]))
     _say("begun", None)
     try:
         verb(json.loads(base64.b64decode(order or Path(ORDER_FILE).read_text())))
@@ -99,3 +115,7 @@ def reply(value: Any) -> None:
 def _say(kind: str, value: Any) -> None:
     text = json.dumps([kind, value], default=lambda model: model.model_dump(mode="json"))
     print(f"{_MARK}{text}\n", end="", flush=True)  # One write, so that no other line gets into it.
+
+
+def _xor(left: bytes, right: bytes) -> bytes:
+    return bytes(a ^ b for a, b in zip(left, right, strict=True))

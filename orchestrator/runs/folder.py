@@ -119,7 +119,7 @@ class RunFolder:
 
     def logs_after(self, read: dict[str, int]) -> list[LogLine]:
         """The lines that are new. `read` has the bytes already seen of each segment, and is moved on."""
-        lines = []
+        lines: list[LogLine] = []
         for owner, name in itertools.product(self.owners(), ("events", "logs")):
             for key, size in self.store.list(owner_key(owner, name)).items():
                 if key.endswith(".jsonl") and size > (start := read.get(key, 0)):

@@ -3,7 +3,9 @@ import json
 
 import pytest
 
+from tests.lab import Run
 from tests.submit.head import Head
+from tests.submit.relay import Relay
 
 
 @pytest.fixture(scope="session")
@@ -13,16 +15,23 @@ def head():
         yield head
 
 
-class Client:
-    """The command line, in a shell that has the head's token."""
+@pytest.fixture
+def relay(head):
+    with Relay(head.dashboard_port) as relay:
+        yield relay
 
-    def __init__(self, lab, head):
-        self._lab, self._head = lab, head
+
+class Client:
+    """The command line, in a shell that has the head's token. No run lies under its own `runs`."""
+
+    def __init__(self, lab, head, storage):
+        self._lab, self.storage = lab, storage
         self.variables = dict(head.client_variables)
         self.there = ("--address", head.url)
 
-    def job(self, name, **settings):
-        return self._lab.job(name, **{"storage": str(self._lab.folder / "runs")} | settings)
+    def job(self, name, lab=None, **settings):
+        file = (lab or self._lab).job(name, **{"storage": str(self.storage)} | settings).job
+        return Run(file, self.storage / name)
 
     def __call__(self, *words):
         return self._lab.cli(*words, env=self.variables)
@@ -38,5 +47,5 @@ class Client:
 
 
 @pytest.fixture
-def client(lab, head):
-    return Client(lab, head)
+def client(lab, head, tmp_path_factory):
+    return Client(lab, head, tmp_path_factory.mktemp("shared") / "all runs")

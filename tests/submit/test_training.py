@@ -1,12 +1,192 @@
-"""Jobs that are handed to a cluster."""
+"""Jobs on a cluster whose Python lacks our package."""
 
-from tests.lab import assert_same_bits
+import json
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+from orchestrator.cluster.orders import secrets_of
+from tests.lab import assert_same_bits, wait_until
+from tests.s3 import s3, s3_server  # noqa: F401
+from tests.submit.project import SECRET, SETTINGS, facts_in, write_project
+
+SLOW_SAVER = """
+import time, toys
+
+class Slow(toys.Noisy):
+    def extra_state(self):
+        return {"slow": self}
+
+    def state_dict(self):
+        if self.context.step and toys.Path("hold").exists():
+            time.sleep(10)
+            print("saved slowly")
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+"""
 
 
-def test_first(client, unbroken):
-    run = client.job("first")
+def test_the_heads_python_lacks_our_package(head):
+    done = subprocess.run(
+        [head.python, "-c", "import ray, orchestrator"],
+        cwd=head.home,
+        env=head.variables,
+        capture_output=True,
+    )
+
+    assert b"No module named 'orchestrator'" in done.stderr
+
+
+def test_a_run_is_submitted_steered_and_resumed_from_storage_alone(lab, client, head, relay, long_unbroken):
+    project = write_project(lab)
+    run = client.job("story", project, **SETTINGS, steps=400, checkpoint={"every": 100})
+    client.variables["PASSWORD"] = SECRET
+    # The client has read the folder by its first request, and the cluster must never see it.
+    relay.fault = lambda _: shutil.rmtree(project.folder, ignore_errors=True)
+
+    with lab.holding():
+        submitted = client("submit", run.job, "--address", relay.url, "--json")
+        assert submitted.returncode == 0, submitted.stderr
+        assert json.loads(submitted.stdout)["state"] == "pending"
+        watcher = client.start("logs", "story", "-f", *client.there)
+        run.wait_for(lambda status: status.step or not status.is_live)
+        assert client.ask("status", "story")["state"] == "running", run.status
+        client.ask("resize", "story", 2)
+        run.wait_for(lambda status: len(status.ranks) == 2)
+        stopped = client.ask("stop", "story")
+
+    assert stopped["state"] == "stopped" and 0 < stopped["step"] < 400
+    assert watcher.wait() == 0
+    assert [line.partition("] ")[2] for line in watcher.output.read_text().splitlines()] == run.logs.split(
+        "\n"
+    )
+    assert client.ask("checkpoints", run.path, "--verify")["checkpoints"][-1]["step"] == stopped["step"]
+
+    # Ray takes the job and the answer is lost. Later, the line is cut in the middle of the run.
+    def fault(request):
+        if request == "POST /api/jobs/" and relay.requests[-2].startswith("PUT") and is_resuming(relay):
+            return "lose reply"
+        return "cut" if request.endswith("/logs") and len(relay.faults) < 3 and run.status.is_live else None
+
+    def is_resuming(relay):
+        return any(request.startswith("GET /api/jobs/orchestrator-recall") for request in relay.requests)
+
+    relay.fault = fault
+    resumed = client("resume", "story", "--submit", "--follow", "--address", relay.url)
+
+    assert resumed.returncode == 0, resumed.stderr
+    assert [request.split()[0] for request in relay.faults] == ["POST", "GET", "GET"]
+    assert "Reconnecting" in resumed.stderr and resumed.stderr.count("] facts {") == 1
+    assert "succeeded at step 400" in resumed.stdout
+    assert len(head.jobs_of(run)) == 2
+    assert_same_bits(run, long_unbroken)
+    assert client.ask("metrics", "story", "--storage", client.storage)["metrics"] == run.metrics
+    assert ("story", "succeeded") in [(each["name"], each["state"]) for each in client.ask("list")["runs"]]
+    assert len(facts_in(run)) == 3
+    for facts in facts_in(run):
+        assert Path(facts["package"]).is_relative_to(head.home / "ray")
+        assert Path(facts["folder"]).is_relative_to(head.home)
+        assert facts["recipe"] == f"{facts['folder']}/needy.py"
+        assert (facts["data"], facts["wheel"]) == ("some words", "hello")
+    files = [path for root in (run.path, head.home / "ray") for path in root.rglob("*") if path.is_file()]
+    assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+
+
+def test_ray_job_stop_leaves_time_for_a_slow_save_and_submitting_again_goes_on(lab, client, head):
+    (lab.folder / "slow.py").write_text(SLOW_SAVER)
+    run = client.job("slow", recipe="slow.py:Slow", steps=400, checkpoint={"every": 1000})
+    with lab.holding():
+        follower = client.start("submit", run.job, *client.there, "--follow")
+        run.wait_for(lambda status: status.step)
+        twice = client("submit", run.job, *client.there)
+        stop = [head.python, "-m", "ray.scripts.scripts", "job", "stop", "--no-wait", *client.there]
+        subprocess.run([*stop, head.jobs_of(run)[0]["submission_id"]], env=head.variables, check=True)
+        assert follower.wait() == 128 + signal.SIGTERM
+
+    assert (twice.returncode, "slow is already running" in twice.stderr) == (2, True)
+    assert "saved slowly" in run.logs
+    assert run.status.state == "stopped" and run.saved_steps == [run.status.step]
+
+    step = run.status.step
+    with lab.holding():
+        leaver = client.start("submit", run.job, *client.there, "--follow")
+        run.wait_for(lambda status: status.state == "running" and status.step > step)
+        leaver.send_signal(signal.SIGINT)
+        assert leaver.wait() == 128 + signal.SIGINT
+        assert run.status.state == "running"
+        assert run.folder.last_launch()[1].branch.step == step
+    assert run.wait_for(lambda status: not status.is_live).state == "succeeded"
+
+
+def test_a_controller_that_is_killed_is_no_success(lab, client, head):
+    run = client.job("killed", steps=400)
+    follower = client.start("submit", run.job, *client.there, "--follow")
+    wait_until(lambda: run.status)
+    (controller,) = [p for p in head.processes if p.pid == run.folder.claim(1).controller.pid]
+    controller.kill()
+
+    assert follower.wait() == 1
+    assert "ended without a result" in follower.output.read_text()
+
+
+def test_bad_input_found_on_the_cluster_has_its_line(client):
+    run = client.job("bad", params={"sampels": 3})
+
     done = client("submit", run.job, *client.there, "--follow")
-    print(done.stdout, done.stderr)
-    assert done.returncode == 0
+
+    assert done.returncode == 2
+    assert "bad.json:" in done.stderr and "Did you mean params.samples?" in done.stderr
+
+
+def test_a_script_that_fails_exits_1_with_s3_reached_through_secrets(lab, client, head, s3):  # noqa: F811
+    (lab.folder / "fail.sh").write_text("echo the script ran; exit 3")
+    job = {"name": "script", "command": "sh fail.sh", "recovery": {"max_restarts": 0}}
+    (lab.folder / "script.json").write_text(json.dumps(job | {"storage": s3.url, "secrets": list(s3.env)}))
+    client.variables |= s3.env
+
+    done = client("submit", "script.json", *client.there, "--follow")
+
+    assert done.returncode == 1, done.stderr
+    assert "[rank 0] the script ran" in done.stderr
+    for name in s3.env:
+        del client.variables[name]
+    status = client.ask("status", "script")
+    assert (status["state"], status["path"]) == ("failed", f"{s3.url}/script")
+
+    # Ray puts the variables on command lines, and shows a browser the metadata. Only both give the secrets.
+    (ray_job,) = [job for job in head.get("jobs/") if str(job["submission_id"]).startswith("script-")]
+    in_browser = head.get(f"jobs/{ray_job['submission_id']}", **{"User-Agent": "Mozilla/5.0"})
+    assert secrets_of(ray_job["runtime_env"], ray_job["metadata"]) == s3.env
+    secret, shown = s3.env["AWS_SECRET_ACCESS_KEY"], json.dumps(ray_job)
+    assert secret not in shown and secret.encode().hex() not in shown
+    assert ray_job["runtime_env"]["env_vars"]["ORCHESTRATOR_SECRETS"] not in json.dumps(in_browser)
+
+
+def test_a_package_that_pip_cannot_find(client):
+    done = client("submit", client.job("pip", runtime={"pip": ["--no-index", "no-such"]}).job, *client.there)
+
+    assert done.returncode == 2
+    assert "No matching distribution found for no-such" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_run_with_an_address_brings_the_package_and_the_wheel(lab, client, head, unbroken):
+    run = client.job("joined", write_project(lab), **SETTINGS)
+    client.variables["PASSWORD"] = SECRET
+
+    done = client("run", run.job, "--address", head.address)
+
+    assert done.returncode == 0, done.stderr
+    (facts,) = facts_in(run)
+    assert Path(facts["package"]).is_relative_to(head.home / "ray")
+    assert (facts["folder"], facts["wheel"]) == (str(run.job.parent), "hello")
     assert_same_bits(run, unbroken)
-    assert client.ask("status", "first")["state"] == "succeeded"
+
+
+def test_evaluate_with_an_address_brings_the_package(client, head, unbroken):
+    done = client("evaluate", unbroken.path, "--address", head.address, "--json")
+
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["eval/loss"] == unbroken.metrics[-1]["eval/loss"]
