@@ -1,4 +1,7 @@
-"""`export`, `evaluate` and `predict`. They only read the run, so it may be live."""
+"""`export`, `evaluate` and `predict`. They only read the run, so it may be live.
+
+Given a run, they use its snapshot of the code. Given its job file, they use the code as it is now.
+"""
 
 import contextlib
 import json
@@ -6,23 +9,23 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from orchestrator.api.locating import Place, find_run, located
+from orchestrator.api.locating import Place, find_run, folder_for, located
 from orchestrator.api.mandates import first_weights_again, last_launch
 from orchestrator.backends.in_process import InProcess
-from orchestrator.checkpoint.catalog import choose
+from orchestrator.checkpoint.choice import Choice
 from orchestrator.checkpoint.export import export_weights
 from orchestrator.checkpoint.manifest import Damaged
 from orchestrator.checkpoint.reading import CheckpointReader
 from orchestrator.cluster.connection import open_backend
-from orchestrator.control.errands import ErrandRunner
+from orchestrator.control.errands import ErrandRunner, probe
 from orchestrator.control.mandate import Mandate
-from orchestrator.control.saves import Fallbacks
 from orchestrator.errors import InputError
 from orchestrator.rank.messages import Task
 from orchestrator.reporting.terminal import show_output, warn
+from orchestrator.runs.code import take_snapshot
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Row
-from orchestrator.spec import JobFile, Overrides, amend_job
+from orchestrator.spec import JobFile, Overrides, amend_job, load_job
 from orchestrator.store import Unreachable, open_store
 
 
@@ -30,26 +33,26 @@ def export(
     run: Place, directory: Place, *, from_step: int | str | None = None, storage: Place = "runs"
 ) -> int:
     """Writes `model.safetensors`, or what the recipe's `export` writes. Returns the checkpoint's step."""
-    folder, target = find_run(run, storage)[0], Path(directory).expanduser().resolve()
-    saves = choose(folder, from_step)
+    (folder, file), target = _find(run, storage, ()), Path(directory).expanduser().resolve()
+    choice, hooks = Choice(folder, from_step, warn), last_launch(folder).hooks
+    if file:
+        with located(file):
+            hooks = probe(_mandate(folder, file, ()).on_cpu(), InProcess()).hooks
     try:
         target.mkdir(parents=True, exist_ok=True)
-        if "export" not in last_launch(folder).hooks:
-            fallbacks = Fallbacks(folder.store, saves, warn)
-            while manifest := fallbacks.newest:
-                try:
-                    export_weights(CheckpointReader(folder.store, manifest.id), open_store(target))
-                    return manifest.id.step
-                except Damaged as error:
-                    fallbacks.condemn(manifest.id, str(error))
+        while "export" not in hooks:
+            try:
+                export_weights(CheckpointReader(folder.store, choice.renew()), open_store(target))
+                return choice.save.step
+            except Damaged as error:
+                choice.reject(str(error))
     except Unreachable:
         raise
     except OSError as error:
         raise InputError(f"{directory} cannot be written: {error.strerror}. Give another folder.") from None
-    mandate = _mandate(folder, _job(folder, ()), from_step).on_cpu()
-    runner = ErrandRunner(mandate, folder.store, InProcess(), lambda *_: None, warn)
+    runner = ErrandRunner(_mandate(folder, file, ()).on_cpu(), choice, InProcess(), _show_nothing)
     list(runner.run(Task(action="export", directory=str(target))))
-    return runner.step
+    return choice.save.step
 
 
 def evaluate(
@@ -63,7 +66,7 @@ def evaluate(
     in_process: bool = False,
 ) -> Row:
     """The checkpoint's `step`, and the means over the split under the names that `metrics` uses."""
-    with _runner(find_run(run, storage)[0], from_step, overrides, address, in_process) as runner:
+    with _runner(run, storage, from_step, overrides, address, in_process) as runner:
         list(runner.run(Task(action="evaluate", split=split)))
         return cast(Row, runner.result)
 
@@ -79,14 +82,8 @@ def predict(
     in_process: bool = False,
 ) -> Generator[Any, None, None]:
     """Yields the recipe's output for each sample, in dataset order. The ranks keep the reader's pace."""
-    folder = find_run(run, storage)[0]
-    if "predict" not in last_launch(folder).hooks:
-        raise InputError(
-            f"The recipe that {folder.name} was trained with has no predict(model, batch). "
-            "Add it, and `run` the job again so that the run takes the new code."
-        )
     with (
-        _runner(folder, from_step, overrides, address, in_process) as runner,
+        _runner(run, storage, from_step, overrides, address, in_process) as runner,
         contextlib.closing(runner.run(Task(action="predict", split=split))) as lines,
     ):
         yield from map(json.loads, lines)
@@ -94,27 +91,41 @@ def predict(
 
 @contextlib.contextmanager
 def _runner(
-    folder: RunFolder,
+    run: Place,
+    storage: Place,
     from_step: int | str | None,
     overrides: Overrides,
     address: str | None,
     in_process: bool,
 ) -> Iterator[ErrandRunner]:
-    file = _job(folder, overrides)
-    with located(file):
-        mandate = _mandate(folder, file, from_step)
-        with open_backend(file.job, address, in_process=in_process) as backend:
-            yield ErrandRunner(
-                mandate, folder.store, backend, (lambda *_: None) if in_process else show_output, warn
-            )
+    folder, file = _find(run, storage, overrides)
+    choice, mandate = Choice(folder, from_step, warn), _mandate(folder, file, overrides)
+    with (
+        located(file or JobFile(mandate.job, mandate.folder)),
+        open_backend(mandate.job, address, in_process=in_process, code=mandate.code) as backend,
+    ):
+        yield ErrandRunner(mandate, choice, backend, _show_nothing if in_process else show_output)
 
 
-def _job(folder: RunFolder, overrides: Overrides) -> JobFile:
+def _find(run: Place, storage: Place, overrides: Overrides) -> tuple[RunFolder, JobFile | None]:
+    if not Path(run).is_file():
+        return find_run(run, storage)[0], None
+    file = load_job(Path(run), overrides)
+    own = folder_for(file, None)
+    is_meant = storage == "runs" and own.status()
+    return own if is_meant else find_run(file.job.name, storage)[0], file
+
+
+def _mandate(folder: RunFolder, file: JobFile | None, overrides: Overrides) -> Mandate:
     launch = last_launch(folder)
-    return amend_job(launch.job, Path(launch.folder), overrides)
+    if file:
+        code = take_snapshot(file.folder, file.job)
+    else:
+        file, code = amend_job(launch.job, Path(launch.folder), overrides), folder.code(launch.code)
+        if not file.folder.is_dir():
+            warn(f"{file.folder} is not here. If the recipe reads files in it, name the job file instead.")
+    return Mandate(file.job, file.folder, code, first_weights_again(file, warn), launch)
 
 
-def _mandate(folder: RunFolder, file: JobFile, from_step: int | str | None) -> Mandate:
-    saves, launch = tuple(choose(folder, from_step)), last_launch(folder)
-    source = first_weights_again(file, warn)
-    return Mandate(file.job, file.folder, folder.code(launch.code), source, launch, saves)
+def _show_nothing(rank: int, text: str) -> None:
+    """A rank in this process prints for itself."""

@@ -150,21 +150,17 @@ class RecipeController(ControlLoop):
     def _lose(self, worker: Worker, loss: m.Failed | Lost) -> None:
         remedy = micro_batch_setting(self._mandate.job.batching)
         failure = describe_failure(worker, loss, self._journal.status.step, remedy)
-        if isinstance(loss, m.Failed):
-            if loss.kind == "input" and self.has_launched and not worker.holds_state:
-                self._ending = Ended("failed", loss.summary)  # A newcomer's trouble lets the others save.
-                if worker in self._crew.members:
-                    self._end_attempt()
-                return
-            if loss.kind == "input":
-                raise InputError(loss.summary, setting=loss.setting)
+        is_newcomer = self.has_launched and not worker.holds_state  # Its trouble must let the others save.
+        if isinstance(loss, m.Failed) and (loss.kind != "exception" or not self.has_launched):
             # Before the first step, an error is a mistake in the recipe, and the user is waiting to see it.
-            if loss.kind == "fatal" or not self.has_launched:
-                raise RunError(explain(failure) if loss.traceback else loss.summary)
-        if worker.leaving:  # Its notice ran out before the save was done. That is nobody's fault.
+            reason = explain(failure) if loss.traceback else loss.summary
+            if not is_newcomer:
+                raise InputError(reason, setting=loss.setting) if loss.kind == "input" else RunError(reason)
+            self._ending = self._ending or Ended("failed", reason)
+        elif worker.leaving:  # Its notice ran out before the save was done. That is nobody's fault.
             self._recorder.failed(failure, worker.rank, is_first=True)
         else:
-            self._judge(failure, worker.rank)
+            self._judge(failure, worker.rank, is_newcomer=is_newcomer)
         if worker in self._crew.members:
             self._end_attempt()
 
@@ -176,12 +172,12 @@ class RecipeController(ControlLoop):
         self._end_attempt()
         return self._state
 
-    def _judge(self, failure: Failure, rank: int | None) -> None:
+    def _judge(self, failure: Failure, rank: int | None, *, is_newcomer: bool = False) -> None:
         decision = self._restarts.on_failure(failure, self._crew.now)
         match decision:
-            case GiveUp() if failure.error:
+            case GiveUp() if failure.error and not is_newcomer:
                 raise RunError(decision.reason)
-            case GiveUp():  # The recipe is not to blame, so what the survivors hold is worth saving.
+            case GiveUp():  # The step is not to blame, so what the survivors hold is worth saving.
                 self._ending = self._ending or Ended("failed", decision.reason)
             case Restart():
                 self._staffing.hold_off(decision.delay_s)

@@ -59,7 +59,9 @@ class Worker:
     @property
     def vitals(self) -> Vitals | None:
         heard_at = self.line.heard_at
-        return Vitals(heard_at, *self.beat) if self.beat and heard_at is not None else None
+        return (
+            Vitals(heard_at, self.line.spoke_at, *self.beat) if self.beat and heard_at is not None else None
+        )
 
 
 class Crew:
@@ -209,7 +211,7 @@ class Crew:
             if self.now < worker.stalled_at + _STACK_WAIT_S:
                 return None
             if (
-                vitals and vitals.heard_at > vitals.beat_at + 2 * self._beat_every_s
+                vitals and vitals.heard_at > vitals.spoke_at + 2 * self._beat_every_s
             ):  # Native code has the GIL.
                 self._output(worker.rank, "Stuck at:")
                 for text in (

@@ -8,17 +8,15 @@ from pydantic import JsonValue
 
 from orchestrator.backends import Backend
 from orchestrator.batching import micro_batch_setting
+from orchestrator.checkpoint.choice import Choice
 from orchestrator.control.crew import Crew, Lost, Worker
 from orchestrator.control.mandate import Mandate
 from orchestrator.control.recorder import describe_failure
 from orchestrator.control.restarts import explain
-from orchestrator.control.saves import Fallbacks
 from orchestrator.errors import InputError, RunError
 from orchestrator.planning import Inventory, make_plan
 from orchestrator.rank import messages as m
-from orchestrator.runs.folder import RunFolder
 from orchestrator.spec import Ranks
-from orchestrator.store import Store
 
 Output = Callable[[int, str], None]
 
@@ -34,36 +32,38 @@ def probe(mandate: Mandate, backend: Backend) -> Inventory:
 @dataclass
 class ErrandRunner:
     mandate: Mandate
-    store: Store
+    choice: Choice
     backend: Backend
     output: Output
-    warn: Callable[[str], None]
-    step: int = 0  # Of the checkpoint that was used.
     result: JsonValue = None
 
     def run(self, task: m.Task) -> Generator[str, None, None]:
         """Yields any predictions in the dataset's order. The ranks wait when they get too far ahead."""
         mandate = self.mandate
-        fallbacks = Fallbacks(self.store, mandate.checkpoints, self.warn)
         room = self.backend.room()
         if not (ranks := min(mandate.job.ranks.max, room.ranks)):
             raise InputError(f"The cluster has no room for a rank. {room.description}", setting="resources")
-        build = mandate.build(RunFolder(self.store), must_write=False)
+        build = mandate.build(self.choice.run, must_write=False)
         with contextlib.closing(Crew(self.backend, build, self.output)) as crew:
             crew.hire(ranks)
             finished, next_batch = 0, 0
             early: dict[int, tuple[str, ...]] = {}
             for worker, message in _news(crew, mandate):
                 match message:
+                    case m.Built() if task.action == "predict" and "predict" not in message.inventory.hooks:
+                        raise InputError(
+                            "The recipe has no predict(model, batch). Add it, and name the job file in place "
+                            "of the run, so that the code is taken as it is now."
+                        )
                     case m.Built():
                         crew.send(worker, self._prepare(message))
                     case m.Ready() if not crew.attempt and all(
                         w.ready or w.hello is None for w in crew.workers
                     ):
-                        self._launch(crew, task, fallbacks)
+                        self._launch(crew, task)
                     case m.Unreadable() if message.attempt == crew.attempt:
-                        fallbacks.condemn(message.checkpoint, message.reason)
-                        self._launch(crew, task, fallbacks)
+                        self.choice.reject(message.reason)
+                        self._launch(crew, task)
                     case m.Predicted():
                         early[message.batch] = message.lines
                         while next_batch in early:
@@ -81,10 +81,8 @@ class ErrandRunner:
         plan = make_plan(job, built.inventory, mandate.source, mandate.pins)
         return m.Prepare(plan=plan.for_rank(0), horizon=plan.pins.horizon, schedule_changed=True)
 
-    def _launch(self, crew: Crew, task: m.Task, fallbacks: Fallbacks) -> None:
-        assert fallbacks.newest is not None
-        checkpoint = fallbacks.newest.id
-        self.step = checkpoint.step
+    def _launch(self, crew: Crew, task: m.Task) -> None:
+        checkpoint = self.choice.renew()
         for worker in crew.workers:
             if not worker.ready:  # It found no room, and the others need not wait.
                 crew.dismiss(worker)

@@ -13,13 +13,14 @@ _COLD_PATIENCE = 10  # Building, loading and the first pass, which may compile, 
 @dataclass(frozen=True)
 class Vitals:
     heard_at: float
+    spoke_at: float
     beat: Beat
     beat_at: float
 
     @property
     def working_for_s(self) -> float:
-        """Signs of life with no beat mean that native code has the GIL, whatever the last beat said."""
-        return (self.beat.for_s if self.beat.doing == "working" else 0) + self.heard_at - self.beat_at
+        """Signs of life with no message mean that native code has the GIL, whatever the last beat said."""
+        return (self.beat.for_s if self.beat.doing == "working" else 0) + self.heard_at - self.spoke_at
 
 
 def diagnose(vitals: Vitals, now: float, policy: Recovery) -> Literal["silent", "stalled"] | None:

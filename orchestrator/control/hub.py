@@ -26,6 +26,7 @@ class Line:
     """One worker's connections."""
 
     heard_at: float | None = None
+    spoke_at: float = 0.0  # When its last message came. A pulse is a sign of life, but no message.
     address: str = ""
     pulse: bytes = b""  # The last stacks that its watchdog wrote.
     writer: asyncio.StreamWriter | None = None
@@ -130,7 +131,7 @@ class Hub:
             line.writer, line.address = writer, writer.get_extra_info("peername")[0]
             try:
                 while (data := await reader.readline()).endswith(b"\n"):
-                    line.heard_at = self.now
+                    line.heard_at = line.spoke_at = self.now
                     self._inbox.put((int(number), data))
             finally:
                 self._inbox.put((int(number), None))

@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import os
+import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
@@ -193,12 +193,17 @@ def _one_thread() -> Iterator[None]:
 
 
 def _die_with_parent(_: int) -> None:
-    """A forked process holds copies of its rank's sockets, which would hide the rank's death."""
-    parent = os.getppid()
+    """A forked process holds copies of its rank's sockets, which would hide the rank's death.
+
+    It outlasts a signal to the whole process group, because the rank needs it in order to finish and save.
+    """
+    parent, signals = os.getppid(), {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 
     def watch() -> None:
         while os.getppid() == parent:
-            time.sleep(0.05)
-        os._exit(1)
+            if (received := signal.sigtimedwait(signals, 0.05)) and received.si_pid == parent:
+                break
+        os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()

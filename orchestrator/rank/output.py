@@ -109,7 +109,13 @@ class _Tee:
     def write(self, text: str) -> int:
         if threading.get_ident() == self._thread and not self._copy.closed:
             self._copy.write(text)
-        return self._stream.write(text)
+        with contextlib.suppress(OSError):  # A closed pipe, as after `| head`, must not fail the recipe.
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -1,6 +1,7 @@
 """The command line, as a process."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -106,3 +107,16 @@ def test_first_weights_reach_every_rank_through_the_plan(lab, ray_address):
     initial = lab.alone(**settings).weights()["2.bias"]
     torch.testing.assert_close(run.run().weights(), stored | {"2.weight": wider[[3, 1]], "2.bias": initial})
     assert not run.status.caveats
+
+
+def test_a_closed_pipe_does_not_fail_the_run(lab):
+    run = lab.job(recipe="quirks.py:Chatty")
+    reader, writer = os.pipe()
+    os.close(reader)
+
+    lab.start(
+        "run", run.job, "--in-process", stdout=writer, env=os.environ | {"PYTHONUNBUFFERED": "1"}
+    ).wait()
+
+    os.close(writer)
+    assert (run.status.state, run.status.restarts) == ("succeeded", 0)

@@ -75,3 +75,21 @@ def test_a_joiner_with_another_processor_is_reported(lab, ray_address):
     (caveat,) = run.status.caveats
     assert "a rank joined with processor" in caveat
     assert "OTHER instead of" in caveat
+
+
+@pytest.mark.parametrize("error", ["FileNotFoundError", "MemoryError"])
+def test_a_replacement_that_cannot_start_lets_the_survivor_save(lab, ray_address, error):
+    (lab.folder / "late.py").write_text(
+        "import pathlib, toys\n"
+        "if pathlib.Path('trained').exists():\n"
+        f"    raise {error}('on this node')\n"
+        "class Late(toys.Noisy):\n"
+        "    def after_step(self, model):\n"
+        "        pathlib.Path('trained').touch()\n"
+    )
+    run = lab.job(recipe="late.py:Late", ranks=2, checkpoint={"every": "never"})
+
+    with pytest.raises(RunError, match=f"{error}: on this node"):
+        run.run(Fault(action="kill", rank=1, step=3, phase="forward"), Fault(action="muster", step=7))
+
+    assert run.saved_steps == [7]

@@ -129,3 +129,20 @@ def test_a_paused_controller_that_wakes_after_a_takeover_changes_nothing(lab, lo
         files_in(run.path / "owners/000002"),
     ) == before
     assert_same_bits(run, long_unbroken)
+
+
+def test_sigterm_to_the_whole_process_group_spares_loader_processes(lab):
+    """That is what `timeout` and Slurm send."""
+    run = lab.job(**LONG, data={"workers": 1})
+    with lab.holding():
+        process = lab.start("run", run.job, "--in-process")
+        run.wait_for(is_training)
+        (loader,) = psutil.Process(process.pid).children()
+        loader.terminate()
+        step = run.status.step
+        run.wait_for(lambda status: status.step > step + 5)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait() == 143
+
+    assert (run.events("failure"), run.saved_steps) == ([], [len(run.metrics)])
+    assert not is_alive(loader)

@@ -3,11 +3,13 @@
 import contextlib
 import signal
 import threading
+import time
 
 import psutil
 import pytest
 
 from orchestrator.rank.faults import Fault
+from orchestrator.reporting.progress import ProgressView
 from tests.lab import assert_same_bits, is_alive, wait_until
 
 pytestmark = pytest.mark.usefixtures("ray_address")
@@ -81,3 +83,21 @@ def test_a_crashed_ranks_last_words_are_in_the_logs(lab, unbroken):
 
     assert "native last words" in run.logs
     assert_same_bits(run, unbroken)
+
+
+def test_a_controller_that_is_held_up_blames_no_rank(lab, long_unbroken, monkeypatch):
+    """As by a terminal that takes no output. It is held until the ranks have outlived a stall timeout."""
+    run, held = lab.job(ranks=2, steps=400, checkpoint={"every": 100}, recovery=QUICK), []
+    (lab.folder / "hold").touch()
+
+    def hold_up(view, text):
+        if text.startswith("step 6 "):
+            time.sleep(5)
+            held.append((lab.folder / "hold").unlink())
+
+    monkeypatch.setattr(ProgressView, "say", hold_up)
+    run.run()
+
+    assert held
+    assert run.events("failure") == []
+    assert_same_bits(run, long_unbroken)
