@@ -15,9 +15,10 @@ from orchestrator.checkpoint.catalog import Checkpoint, describe_history
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import LogLine, Row, Status
-from orchestrator.store import open_store
+from orchestrator.store import open_store, patiently
 
 _LOOK_EVERY_S = 0.5
+_LOOK_REMOTELY_EVERY_S = 2.0
 
 
 def status(
@@ -102,12 +103,12 @@ def new_lines(folder: RunFolder, read: dict[str, int]) -> Iterator[tuple[list[Lo
     """Batch after batch, each with whether more may come."""
     while True:
         with readable():
-            status = folder.status()  # Read first, so that the last lines are not missed.
-            is_live, lines = bool(status and status.is_live), folder.logs_after(read)
+            status = patiently(folder.status)  # Read first, so that the last lines are not missed.
+            is_live, lines = bool(status and status.is_live), patiently(lambda: folder.logs_after(read))
         yield lines, is_live
         if not is_live:
             return
-        time.sleep(_LOOK_EVERY_S)
+        time.sleep(_LOOK_REMOTELY_EVERY_S if folder.store.is_remote else _LOOK_EVERY_S)
 
 
 def _new_lines_there(

@@ -9,8 +9,10 @@ from orchestrator.api.asking import ask
 from orchestrator.api.locating import Place, find_run, readable
 from orchestrator.errors import InputError
 from orchestrator.runs.records import Request, Status
+from orchestrator.store import patiently
 
 _LOOK_EVERY_S = 0.1
+_LOOK_REMOTELY_EVERY_S = 1.0
 
 
 def stop(
@@ -28,8 +30,8 @@ def stop(
     if status.is_live:
         with readable():
             owner = folder.request(Request(action="stop"))
-        while wait and (status := folder.status_under(owner)).is_live:
-            time.sleep(_LOOK_EVERY_S)
+        while wait and (status := patiently(lambda: folder.status_under(owner))).is_live:
+            time.sleep(_LOOK_REMOTELY_EVERY_S if folder.store.is_remote else _LOOK_EVERY_S)
     return status
 
 

@@ -5,6 +5,7 @@ Given a run, they use its snapshot of the code. Given its job file, they use the
 
 import contextlib
 import json
+import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -50,8 +51,13 @@ def export(
         raise
     except OSError as error:
         raise InputError(f"{directory} cannot be written: {error.strerror}. Give another folder.") from None
-    runner = ErrandRunner(_mandate(folder, file, ()).on_cpu(), choice, InProcess(), _show_nothing)
-    list(runner.run(Task(action="export", directory=str(target))))
+    mandate = _mandate(folder, file, ()).on_cpu()
+    with open_backend(mandate.job, None, in_process=True) as backend:
+        list(
+            ErrandRunner(mandate, choice, backend, _show_nothing).run(
+                Task(action="export", directory=str(target))
+            )
+        )
     return choice.save.step
 
 
@@ -82,11 +88,17 @@ def predict(
     in_process: bool = False,
 ) -> Generator[Any, None, None]:
     """Yields the recipe's output for each sample, in dataset order. The ranks keep the reader's pace."""
-    with (
-        _runner(run, storage, from_step, overrides, address, in_process) as runner,
-        contextlib.closing(runner.run(Task(action="predict", split=split))) as lines,
-    ):
-        yield from map(json.loads, lines)
+    with tempfile.TemporaryFile("w+") as kept:
+        with (
+            _runner(run, storage, from_step, overrides, address, in_process) as runner,
+            contextlib.closing(runner.run(Task(action="predict", split=split))) as lines,
+        ):
+            if in_process:  # The rank has this process's working directory until it is done.
+                kept.writelines(f"{line}\n" for line in lines)
+            else:
+                yield from map(json.loads, lines)
+        kept.seek(0)
+        yield from map(json.loads, kept)
 
 
 @contextlib.contextmanager

@@ -59,7 +59,8 @@ def choose(run: RunFolder, which: int | str | None) -> list[SaveId]:
     if str(which).lower() == "best":
         if (best := _best(run.store, saves)) is None:
             raise InputError(
-                f"{run.name} has no best checkpoint. Set checkpoint.best in the job to keep one."
+                f"The best step of {run.name} was pruned or never saved. checkpoint.best keeps it, "
+                "unless `resume --from` goes back to before a better one."
             )
         return [best]
     # What `resume --from` left behind can still be asked for by its step.

@@ -50,6 +50,11 @@ def command(function: Callable[..., None]) -> click.Command:
         except (InputError, RunError) as error:
             tell(str(error))
             reply.fail(str(error), 2 if isinstance(error, InputError) else 1)
+        except BrokenPipeError:
+            raise  # Click ends quietly.
+        except OSError as error:  # The storage, which failed after the run was found.
+            tell(text := f"{error.filename or 'A file'} cannot be used: {error.strerror or error}.")
+            reply.fail(text, 1)
         except KeyboardInterrupt as interruption:
             number = getattr(interruption, "signal", signal.SIGINT)
             reply.fail(f"Interrupted by {signal.Signals(number).name}.", 128 + number)

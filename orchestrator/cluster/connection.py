@@ -18,6 +18,7 @@ from orchestrator.cluster.bundle import pack
 from orchestrator.cluster.embedded import ROOMY, embedded_node, private_variables
 from orchestrator.cluster.fitness import check_installed
 from orchestrator.errors import InputError
+from orchestrator.process import variables_set
 from orchestrator.runs.code import Code
 from orchestrator.spec import Job
 
@@ -69,9 +70,7 @@ def _backend(job: Job, way: _Way) -> Iterator[Backend]:
 
         with contextlib.closing(ray_backend(job)) as backend:
             room = backend.room()
-            if (
-                _connection.is_embedded and room.ranks < job.ranks.min
-            ):  # A cluster may yet grow, but not this one.
+            if _connection.is_embedded and room.ranks < job.ranks.min:  # Only a cluster may yet grow.
                 raise InputError(
                     f"This machine has room for {room.ranks} of the job's {job.ranks.min} ranks. "
                     f"{room.description} Lower ranks or resources, or give a cluster's --address.",
@@ -105,12 +104,11 @@ def _shared(way: _Way) -> Iterator[None]:
 def _embedded() -> Iterator[None]:
     variables = private_variables()
     with embedded_node(variables, ROOMY) as address, contextlib.ExitStack() as stack:
-        before = {name: os.environ.get(name) for name in variables}
-        os.environ.update(variables)
-        from orchestrator.backends import ray_private  # Ray loads here while it boots there.
+        with variables_set(variables):
+            from orchestrator.backends import ray_private  # Ray loads here while it boots there.
 
         stack.callback(ray_private.reload_token)
-        stack.callback(_restore, before)
+        stack.enter_context(variables_set(variables))
         ray_private.reload_token()
         with ray_private.loopback_only(), _driver(address()):
             _connection.is_embedded = True
@@ -166,9 +164,3 @@ def _driver(address: str, runtime_env: dict[str, Any] | None = None) -> Iterator
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             raise InputError(f"The Ray at {address} cannot be joined: {error}") from None
         yield
-
-
-def _restore(variables: dict[str, str | None]) -> None:
-    for name, value in variables.items():
-        os.environ.pop(name, None)
-        os.environ.update({} if value is None else {name: value})

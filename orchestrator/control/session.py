@@ -49,7 +49,10 @@ def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher
         except BaseException as error:
             _record_early_end(error, journal, controller, before)
             raise
-        _close(journal, ended.state, ended.reason, step=controller.saved_step)
+        if before and not controller.has_launched:
+            _leave_as_it_was(journal, before)
+        else:
+            _close(journal, ended.state, ended.reason, step=controller.saved_step)
     if interruption.signal and ended.state == "stopped":
         raise Interrupted(interruption.signal)
     return journal.status
@@ -60,7 +63,7 @@ def _record_early_end(
 ) -> None:
     has_launched = controller is not None and controller.has_launched
     if before and not has_launched and isinstance(error, InputError | KeyboardInterrupt):
-        journal.update(**dict(before))  # Nothing happened to the run.
+        _leave_as_it_was(journal, before)
     elif isinstance(error, KeyboardInterrupt):
         _close(
             journal,
@@ -73,10 +76,14 @@ def _record_early_end(
         _close(journal, "failed", reason, journal.status.step)
 
 
+def _leave_as_it_was(journal: Journal, before: Status) -> None:
+    journal.update(**dict(before))
+    journal.event("unchanged", "Nothing was trained, so the run and its settings are as they were.", "detail")
+
+
 def _close(journal: Journal, state: str, reason: str | None, step: int) -> None:
-    steps = (
-        step if state == "succeeded" else journal.status.steps
-    )  # With epochs or patience it was an estimate.
+    # With epochs or patience, the length was an estimate.
+    steps = step if step and state == "succeeded" else journal.status.steps
     journal.update(state=state, reason=reason, step=step, steps=steps, ranks=())
     journal.event(state, f"{state.capitalize()} at step {step}: {reason}", "detail", step=step)
     with contextlib.suppress(OSError, TakenOver):

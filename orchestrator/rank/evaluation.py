@@ -10,6 +10,8 @@ from orchestrator.checkpoint.manifest import BestScore
 from orchestrator.errors import InputError
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.buffers import Buffers
+from orchestrator.rank.group import GroupBroken
+from orchestrator.rank.link import Superseded
 from orchestrator.rank.loader import Loader, Portion
 from orchestrator.rank.replica import Replica
 from orchestrator.rank.scores import Means, read_loss
@@ -40,22 +42,38 @@ def run_over(
         while portion := next(portions, None):
             batch = loader.load(portion, partial(forecast, portion))
             seed_streams(replica.job.seed, "pass", split, portion.number)
-            with replica.autocast():
-                result = method(replica.runner, batch)
-            buffers.rewind()
+            try:
+                with replica.autocast():
+                    result = method(replica.runner, batch)
+            finally:
+                buffers.rewind()
             yield portion, result
             attempt.link.progress()
             attempt.link.check()
 
 
-def evaluate(split: str, replica: Replica, loader: Loader, attempt: Attempt) -> Row:
+def evaluate(
+    split: str, replica: Replica, loader: Loader, attempt: Attempt, salvage: Callable[[], None] = lambda: None
+) -> Row:
+    """An error here spoils no state, so if any rank has one, all call `salvage` before it is raised."""
     own, samples = Means(), 0
-    with contextlib.closing(run_over(split, replica.recipe.evaluate, replica, loader, attempt)) as results:
-        for portion, result in results:
-            own.add(read_loss(result, len(portion.indices), "evaluate")[1])
-            samples += len(portion.indices)
-            attempt.reach("evaluate", replica.progress.step)
+    try:
+        with contextlib.closing(
+            run_over(split, replica.recipe.evaluate, replica, loader, attempt)
+        ) as results:
+            for portion, result in results:
+                own.add(read_loss(result, len(portion.indices), "evaluate")[1])
+                samples += len(portion.indices)
+                attempt.reach("evaluate", replica.progress.step)
+    except Exception:
+        with contextlib.suppress(GroupBroken, Superseded):
+            attempt.group.gather(None)
+            salvage()
+        raise
     means, reports = Means(), attempt.group.gather((samples, own.to_json()))
+    if None in reports:
+        salvage()
+        attempt.link.wait(lambda: False)  # For the next order, which the peer's error brings about.
     for _, sums in reports:
         means.merge(sums)
     values = {"samples": sum(count for count, _ in reports)} | means.result()

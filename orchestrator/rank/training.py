@@ -5,6 +5,7 @@ from collections import deque
 
 from orchestrator.checkpoint.manifest import SaveId, digest
 from orchestrator.checkpoint.tensors import as_bytes
+from orchestrator.errors import InputError
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.building import named_tensors
 from orchestrator.rank.evaluation import evaluate, judge
@@ -120,8 +121,12 @@ class Loop:
             return False
         if not (self._is_due(job.evaluate.every) or self._ending()):
             return False
-        row = evaluate("eval", replica, self._trainer.loader, self._attempt)
-        best = judge(row, job.checkpoint.best or Best.model_validate({}), progress.best, progress.step)
+        row = evaluate("eval", replica, self._trainer.loader, self._attempt, self._save_now)
+        try:
+            best = judge(row, job.checkpoint.best or Best.model_validate({}), progress.best, progress.step)
+        except InputError:
+            self._save_now()
+            raise
         replica.advance(evaluated_step=progress.step, best=best)
         self._report(row)
         return True
@@ -140,6 +145,10 @@ class Loop:
             self._saved_step = self._in_flight = progress.step
             if only_now:  # No later save could stand in for it, so the state stays until it is safe.
                 self._await_commit()
+
+    def _save_now(self) -> None:
+        self._save_if_due(asked=True, again=False)
+        self._await_commit()
 
     def _await_commit(self) -> None:
         signals, step = self._signals, self._in_flight

@@ -16,13 +16,15 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from importlib.abc import MetaPathFinder, SourceLoader
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.resources.readers import FileReader
 from pathlib import Path
 from types import ModuleType
 
 import xxhash
 
 from orchestrator.errors import InputError, RunError
+from orchestrator.process import variables_set
 from orchestrator.recipe import Recipe
 from orchestrator.runs.code import Code, recipe_file
 from orchestrator.spec import Job
@@ -45,20 +47,18 @@ class UserCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # Its stubs
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Also sets the job's folder and variables. A pooled worker is left as it was found."""
-        modules, variables = dict(sys.modules), {name: os.environ.get(name) for name in self._job.env}
-        os.environ.update(self._job.env)
+        modules, search_path = dict(sys.modules), list(sys.path)
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        sys.path += map(str, self._roots)  # For compiled modules, and for processes that the recipe spawns.
         try:
-            with contextlib.chdir(self.folder):
+            with variables_set(self._job.env), contextlib.chdir(self.folder):
                 yield
         finally:
+            sys.path[:] = search_path
             sys.meta_path.remove(self)
             for name in self._paths:
                 sys.modules.pop(name, None)
             sys.modules.update({name: modules[name] for name in self._paths if name in modules})
-            for name, value in variables.items():
-                os.environ.pop(name, None)
-                os.environ.update({} if value is None else {name: value})
 
     def recipe_class(self) -> type[Recipe]:
         """Checked against the job's `params` too."""
@@ -85,7 +85,8 @@ class UserCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # Its stubs
     ) -> ModuleSpec | None:
         if fullname.partition(".")[0] == "orchestrator":
             return None
-        places = [Path(root, fullname.rpartition(".")[2]) for root in (self._roots if path is None else path)]
+        roots = [*self._roots, *sys.path] if path is None else path  # A recipe may add a folder of its own.
+        places = [Path(os.path.normpath(self.folder / root), fullname.rpartition(".")[2]) for root in roots]
         for place in places:
             for file in (place / "__init__.py", place.with_name(f"{place.name}.py")):
                 if file in self._sources:
@@ -103,6 +104,9 @@ class UserCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # Its stubs
 
     def get_data(self, path: str) -> bytes:
         return self._sources[Path(path)] if Path(path) in self._sources else Path(path).read_bytes()
+
+    def get_resource_reader(self, fullname: str) -> FileReader:
+        return FileReader(SourceFileLoader(fullname, self.get_filename(fullname)))
 
     def _spec(self, name: str, file: Path) -> ModuleSpec:
         self._paths[name] = file
@@ -141,9 +145,8 @@ def working_folder(job: Job, folder: Path, code: Code, *, with_modules: bool) ->
         if data.startswith(b"#!"):
             path.chmod(0o700)
     for place in {copy, *(parent for path in paths for parent in path.parents if copy in parent.parents)}:
-        with contextlib.suppress(
-            OSError
-        ):  # Where the folder is here but was edited, its data stays in reach.
+        # Where the folder is here but was edited, its data stays in reach.
+        with contextlib.suppress(OSError):
             for entry in (folder / place.relative_to(copy)).iterdir():
                 with contextlib.suppress(FileExistsError):
                     (place / entry.name).symlink_to(entry)

@@ -73,10 +73,10 @@ class ProgressView:
             self.say(f"step {status.evaluation['step']}  {describe_numbers(status.evaluation)}")
         has_stepped = before is not None and status.step > before.step and status.state == before.state
         if self._bar and (not has_stepped or now > self._shown_at + _BAR_EVERY_S):
-            self._shown_at, label = now, f"{printable(status.name)} {status.state}"
+            self._shown_at = now
             self._bar.update(
                 self._task,
-                description=label,
+                description=status.state,
                 total=status.steps,
                 completed=status.step,
                 numbers=describe_step(status),

@@ -27,6 +27,8 @@ def describe_ending(status: Status, way_there: str = "") -> str:
         lines.append(describe_numbers(status.evaluation))
     if status.state == "succeeded":
         lines.append(f"To get the weights: orchestrator export {place} model")
+    elif status.state == "stopped" and not status.attempt:
+        lines.append("It had not begun to train. To start it, repeat the command.")
     elif status.state == "stopped":
         there = f" --submit {way_there}" if way_there else ""
         lines.append(f"To continue, repeat the command, or: orchestrator resume {place}{there}")

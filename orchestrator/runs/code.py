@@ -128,6 +128,11 @@ def _python_files(root: Path) -> Iterator[Path]:
     for parent, folders, names in _walk(root):
         folders[:] = [name for name in folders if name.isidentifier()]  # No import can name the others.
         yield from (path for name in names if name.endswith(".py") and (path := parent / name).is_file())
+        for link in (path for name in folders if (path := parent / name).is_symlink()):
+            # Only a package, since a link may lead to a vast dataset, and none that leads back here.
+            is_loop = any(above.resolve().is_relative_to(link.resolve()) for above in link.parents)
+            if (link / "__init__.py").is_file() and not is_loop:
+                yield from _python_files(link)
 
 
 def _files(place: Path) -> Iterator[Path]:

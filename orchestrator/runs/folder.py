@@ -120,15 +120,17 @@ class RunFolder:
     def logs_after(self, read: dict[str, int]) -> list[LogLine]:
         """The lines that are new. `read` has the bytes already seen of each segment, and is moved on."""
         lines: list[LogLine] = []
+        moved = {}  # Only once all is read, so that a failure skips nothing.
         for owner, name in itertools.product(self.owners(), ("events", "logs")):
             for key, size in self.store.list(owner_key(owner, name)).items():
                 if key.endswith(".jsonl") and size > (start := read.get(key, 0)):
                     *records, cut_off = (data := self.store.get(key)[start:]).split(b"\n")
-                    read[key] = start + len(data) - len(cut_off)
+                    moved[key] = start + len(data) - len(cut_off)
                     if name == "logs":
                         lines += map(LogLine.model_validate_json, records)
                     else:
                         lines += map(_as_line, map(Event.model_validate_json, records))
+        read.update(moved)
         return sorted(lines, key=lambda line: line.time)
 
     def request(self, request: Request) -> int:

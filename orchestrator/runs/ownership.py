@@ -175,9 +175,8 @@ class Ownership:
             except Unreachable:
                 self._cut_off_at = self._cut_off_at or time.monotonic()
             except TakenOver as error:
-                self._taken_over = (
-                    error if self._is_remote else None
-                )  # Otherwise each flush looks for itself.
+                if self._is_remote:  # Otherwise each flush looks for itself.
+                    self._taken_over = error
             except OSError:
                 pass
 

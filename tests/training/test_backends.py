@@ -94,3 +94,17 @@ def test_what_ranks_print_is_kept(train):
 
     lines = [line.text for line in orchestrator.logs(run.path, rank=0)]
     assert lines == [f"rank 0 did step {step}" for step in range(1, 13)]
+
+
+def test_a_mistake_in_evaluation_keeps_the_training_before_it(train, lab, unbroken):
+    typo = "def evaluate(self, model, batch):\n        assert 0 not in batch['index']\n"
+    source = f"import toys\nclass Typo(toys.Noisy):\n    {typo}        return self.loss(model, batch)\n"
+    (lab.folder / "typo.py").write_text(source)
+    with pytest.raises(orchestrator.RunError, match="AssertionError"):
+        train(recipe="typo.py:Typo", checkpoint={"every": "never"})
+    (lab.folder / "typo.py").write_text(source.replace("assert", ""))
+
+    run = lab.job(recipe="typo.py:Typo")
+
+    assert run.saved_steps == [6]
+    assert_same_bits(run.run(in_process=True), unbroken)

@@ -9,6 +9,8 @@ import torch
 import orchestrator
 from orchestrator import InputError, RunError
 from orchestrator.rank.faults import Fault
+from orchestrator.runs.ownership import Ownership
+from orchestrator.runs.records import Request
 from tests.lab import Run, assert_same_bits
 
 
@@ -133,3 +135,23 @@ def test_plan_is_what_the_run_goes_on_with(lab):
     assert plan.pins == run.folder.last_launch()[1].pins
     assert plan.most_ranks == 3
     assert dict(plan.lr_curve) == {row["step"]: row["lr"] for row in run.resume(in_process=True).metrics}
+
+
+def test_a_wrong_best_metric_loses_no_training(lab, unbroken):
+    with pytest.raises(InputError, match="follows eval/top1"):
+        lab.alone(checkpoint={"best": {"metric": "top1", "mode": "max"}})
+
+    run = lab.job("alone")
+
+    assert run.saved_steps == [6]
+    assert_same_bits(run.run(in_process=True), unbroken)
+
+
+def test_a_resume_that_is_stopped_before_it_trains_leaves_the_run_as_it_was(lab, monkeypatch):
+    run, asked = lab.alone(), [Request(action="stop")]
+    monkeypatch.setattr(Ownership, "take_requests", lambda _: [asked.pop()] if asked else [])
+
+    run.resume(from_step=4, in_process=True)
+
+    assert not asked
+    assert (run.status.state, run.status.step, run.saved_steps) == ("succeeded", 12, [4, 8, 12])

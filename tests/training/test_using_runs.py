@@ -1,5 +1,7 @@
 """`evaluate`, `predict` and `export` beside a run that changes."""
 
+from pathlib import Path
+
 import pytest
 
 import orchestrator
@@ -48,3 +50,9 @@ def test_a_checkpoint_that_is_pruned_under_a_reader_is_not_damage(lab, monkeypat
     assert chosen == [4, 12]
     assert row["eval/loss"] == run.metrics[-1]["eval/loss"]
     assert "damaged" not in capsys.readouterr().err
+
+
+def test_predicting_in_this_process_leaves_the_callers_folder_alone(unbroken):
+    here = Path.cwd()
+
+    assert [Path.cwd() for _ in orchestrator.predict(unbroken.path, in_process=True)] == [here] * 10

@@ -1,0 +1,39 @@
+"""Imports work from the run's snapshot as they would from the disk."""
+
+from orchestrator.rank.faults import Fault
+
+RECIPE = """
+import importlib.resources, multiprocessing, os, sys
+import toys
+sys.path.insert(0, os.path.dirname(__file__) + "/src")
+import added, linked, sibling
+
+class Importing(toys.Plain):
+    def setup(self, model):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            spawned = pool.apply(sibling.answer)
+        text = importlib.resources.files("linked").joinpath("text.txt").read_text()
+        print("found", added.VALUE, linked.VALUE, spawned, text)
+"""
+
+
+def test_added_folders_linked_packages_resources_and_spawned_processes(lab, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("package")
+    (lab.folder / "src").mkdir()
+    (lab.folder / "linked").symlink_to(elsewhere)
+    (elsewhere / "itself").symlink_to(elsewhere)
+    (elsewhere / "text.txt").write_text("text")
+    (lab.folder / "sibling.py").write_text("def answer():\n    return 42")
+    (lab.folder / "importing.py").write_text(RECIPE)
+    modules = lab.folder / "src/added.py", elsewhere / "__init__.py"
+    for module in modules:
+        module.write_text("VALUE = 'old'")
+    run = lab.job(recipe="importing.py:Importing").run(Fault(action="stop", step=3), in_process=True)
+    for module in modules:
+        module.write_text("VALUE = 'edited'")
+
+    run.resume(in_process=True)
+
+    assert [line for line in run.logs.splitlines() if line.startswith("found")] == [
+        "found old old 42 text"
+    ] * 2
