@@ -85,7 +85,7 @@ class UserCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # Its stubs
     ) -> ModuleSpec | None:
         if fullname.partition(".")[0] == "orchestrator":
             return None
-        roots = [*self._roots, *sys.path] if path is None else path  # A recipe may add a folder of its own.
+        roots = [*map(str, self._roots), *sys.path] if path is None else path  # A recipe may add to it.
         places = [Path(os.path.normpath(self.folder / root), fullname.rpartition(".")[2]) for root in roots]
         for place in places:
             for file in (place / "__init__.py", place.with_name(f"{place.name}.py")):

@@ -71,7 +71,8 @@ def _describe(error: BaseException, job: Job) -> Failed:
         return Failed(kind="fatal", summary="The debugger was told to quit.")
     report = traceback.TracebackException.from_exception(error)
     theirs = [i for i, frame in enumerate(report.stack) if not _is_machinery(frame.filename)]
-    del report.stack[: theirs[0] if theirs else 0]  # The user's own traceback starts in the user's code.
+    # The user's own traceback starts in the user's code. A syntax error has its place, and no frame there.
+    del report.stack[: theirs[0] if theirs else None if isinstance(error, SyntaxError) else 0]
     summary = f"{type(error).__name__}: {error}".strip()
     if _is_out_of_memory(error):
         hint = f"The rank ran out of memory. To use less, {micro_batch_setting(job.batching)}."

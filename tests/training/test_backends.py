@@ -102,7 +102,7 @@ def test_a_mistake_in_evaluation_keeps_the_training_before_it(train, lab, unbrok
     (lab.folder / "typo.py").write_text(source)
     with pytest.raises(orchestrator.RunError, match="AssertionError"):
         train(recipe="typo.py:Typo", checkpoint={"every": "never"})
-    (lab.folder / "typo.py").write_text(source.replace("assert", ""))
+    (lab.folder / "typo.py").write_text(source.replace("assert ", ""))
 
     run = lab.job(recipe="typo.py:Typo")
 

@@ -1,5 +1,8 @@
 """Imports work from the run's snapshot as they would from the disk."""
 
+import pytest
+
+from orchestrator import RunError
 from orchestrator.rank.faults import Fault
 
 RECIPE = """
@@ -37,3 +40,12 @@ def test_added_folders_linked_packages_resources_and_spawned_processes(lab, tmp_
     assert [line for line in run.logs.splitlines() if line.startswith("found")] == [
         "found old old 42 text"
     ] * 2
+
+
+def test_a_syntax_error_shows_its_own_place_and_no_frame_of_ours(lab):
+    (lab.folder / "broken.py").write_text("x = 1\ndef model(:\n")
+
+    with pytest.raises(RunError, match=r'broken\.py", line 2') as raised:
+        lab.alone(recipe="broken.py:Broken")
+
+    assert str(raised.value).count("File ") == 1
