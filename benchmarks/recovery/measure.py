@@ -45,6 +45,7 @@ class Watched:
         self._lines, self._process, self._log = file.open(), process, log
         self.steps: list[Step] = []
         self.furthest = 0
+        self._unfinished = ""
         self._killed: set[int] = set()
 
     def wait(self, condition: Callable[[], object]) -> None:
@@ -52,7 +53,8 @@ class Watched:
             if self._process.poll() is not None:
                 raise click.ClickException(f"It ended early:\n{self._log.read_text()[-3000:]}")
             time.sleep(0.02)
-            for when, *numbers in map(str.split, self._lines.readlines()):
+            *lines, self._unfinished = (self._unfinished + self._lines.read()).split("\n")
+            for when, *numbers in map(str.split, lines):
                 self.steps.append(Step(float(when), *map(int, numbers)))
                 self.furthest = max(self.furthest, self.steps[-1].number)
 

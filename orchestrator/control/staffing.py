@@ -6,6 +6,7 @@ from orchestrator.spec import Ranks
 
 _PLACEMENT_PATIENCE_S = 60.0  # A worker that has not connected by now is waiting behind another job.
 _STARTING_S = 10.0
+_GRANTING_S = 3.0  # Ray takes a moment to grant even what is free.
 
 
 class Staffing:
@@ -14,7 +15,7 @@ class Staffing:
         self._journal = journal
         self._floor = ranks.min
         self._wanted = ranks.max if crew.backend.has_processes else 1
-        self._hire_at = 0.0
+        self._hire_at = self._short_at = 0.0
         self.is_mustering = False  # Whether the next attempt waits for every worker, as a rehearsal may ask.
 
     @property
@@ -61,8 +62,9 @@ class Staffing:
         )
         reason = f"Waiting for {least} rank{'s' * (least > 1)}: {why}. {room.description}"
         status = self._journal.status
-        # Ray takes a moment to grant even what is free.
-        if reason != status.reason and (room.ranks < least or self._crew.now > self._hire_at + 2):
+        if room.ranks < least:
+            self._short_at = self._crew.now
+        if reason != status.reason and (room.ranks < least or self._crew.now > self._short_at + _GRANTING_S):
             self._journal.update(state="pending", reason=reason, ranks=())
             self._journal.event("waiting", reason)
         return False
@@ -98,7 +100,7 @@ class Staffing:
         return ready if is_complete or any(worker.holds_state for worker in ready) else []
 
     def dismiss_all(self) -> None:
-        self._hire_at = max(self._hire_at, self._crew.now)
+        self._short_at = self._crew.now
         for worker in self._crew.workers:
             self._crew.dismiss(worker)
         self._crew.backend.end_turn()
