@@ -2,24 +2,25 @@
 
 import argparse
 import os
-from pathlib import Path
 
+import fsspec
 import torch
 import torch.distributed as dist
 from torch import nn
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=300)
-parser.add_argument("--out", type=Path, default=os.environ.get("ORCHESTRATOR_RUN_DIR", "."))
+parser.add_argument("--out", default=os.environ.get("ORCHESTRATOR_RUN_DIR", "."))
 arguments = parser.parse_args()
-checkpoint = arguments.out / "latest.pt"
+files, checkpoint = fsspec.url_to_fs(f"{arguments.out}/latest.pt")  # A folder or an s3:// URL.
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 1))
 optimizer, done = torch.optim.Adam(model.parameters(), lr=1e-2), 0
-if checkpoint.exists():
-    weights, moments, done = torch.load(checkpoint)
+if files.exists(checkpoint):
+    with files.open(checkpoint) as file:
+        weights, moments, done = torch.load(file)
     model.load_state_dict(weights)
     optimizer.load_state_dict(moments)
 wrapped = nn.parallel.DistributedDataParallel(model)
@@ -33,9 +34,8 @@ for step in range(done + 1, arguments.steps + 1):
     optimizer.step()
     if dist.get_rank() == 0 and (step % 100 == 0 or step == arguments.steps):
         print(f"step {step}: loss {loss.item():.5f}")
-        torch.save(
-            [model.state_dict(), optimizer.state_dict(), step], draft := checkpoint.with_suffix(".draft")
-        )
-        draft.replace(checkpoint)
+        with files.open(f"{checkpoint}.draft", "wb") as file:
+            torch.save([model.state_dict(), optimizer.state_dict(), step], file)
+        files.mv(f"{checkpoint}.draft", checkpoint)
 
 dist.destroy_process_group()

@@ -55,9 +55,11 @@ class Asker:
         order = {"verb": verb, **arguments}
         place = arguments.get("run") or arguments.get("storage")
         # Reading the storage may take the secrets and the packages that its run was given.
-        like = next((job for job in self._submitted if _is_in(job, place)), None)
+        jobs = (job for job in self._submitted if _is_in(job, place))
+        like = min(jobs, key=lambda job: job.has_ended, default=None)  # A later one may have been refused.
+        pip = like.runtime_env.get("pip") if like and "://" in like.metadata[RUN_KEY] else None
         try:
-            yield from self._run(order, like, {})
+            yield from self._run(order, like, {"pip": pip} if pip else {})
         except orders.NotStarted:
             installs = (job.runtime_env.get("pip") for job in [like, *self._submitted] if job)
             if not (pip := next(filter(None, installs), None)):
@@ -68,6 +70,7 @@ class Asker:
         variables = {orders.ORDER_VARIABLE: orders.wrap(order)}
         needs_secrets = like and "://" in like.metadata[RUN_KEY]
         secrets = orders.secrets_of(like.runtime_env, like.metadata) if like and needs_secrets else {}
+        secrets = {name: os.environ.get(name) or value for name, value in secrets.items()}  # Keys expire.
         runtime_env = {"working_dir": self._server.upload(pack().archive), "env_vars": variables, **more}
         id = orders.start(self._server, f"orchestrator-{order['verb']}", runtime_env, SHORT, secrets)
         try:

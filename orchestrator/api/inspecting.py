@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from orchestrator.api.asking import ask, asking, means_the_same_anywhere
-from orchestrator.api.locating import Place, find_run, readable
+from orchestrator.api.locating import Place, find_run, look_twice, readable
 from orchestrator.checkpoint.catalog import Checkpoint, describe_history
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.folder import RunFolder
@@ -103,7 +103,7 @@ def new_lines(folder: RunFolder, read: dict[str, int]) -> Iterator[tuple[list[Lo
     """Batch after batch, each with whether more may come."""
     while True:
         with readable():
-            status = patiently(folder.status)  # Read first, so that the last lines are not missed.
+            status = look_twice(folder)  # Read first, so that the last lines are not missed.
             is_live, lines = bool(status and status.is_live), patiently(lambda: folder.logs_after(read))
         yield lines, is_live
         if not is_live:

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import os
+import time
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +12,11 @@ from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Status
 from orchestrator.spec import JobFile
-from orchestrator.store import is_url, open_store
+from orchestrator.store import is_url, open_store, patiently
 
 Place = str | os.PathLike[str]
+
+_RENEWING_S = 15.0
 
 
 def folder_for(file: JobFile, storage: Place | None) -> RunFolder:
@@ -47,6 +50,14 @@ def find_run(run: Place, storage: Place) -> tuple[RunFolder, Status]:
         f"There is no run {run}, as a folder or under {storage}. "
         + (f"Did you mean {near[0]}?" if near and near[0] != run else remedy)
     )
+
+
+def look_twice(folder: RunFolder) -> Status | None:
+    """Just after an outage of the store, a live run reads as lost until its controller gets through again."""
+    deadline = time.monotonic() + (_RENEWING_S if folder.store.is_remote else 0)
+    while (status := patiently(folder.status)) and status.state == "lost" and time.monotonic() < deadline:
+        time.sleep(1)
+    return status
 
 
 def _suggest_url(url: str) -> str:

@@ -6,7 +6,7 @@ Given a Jobs server's `address` or a `cluster` file, they have that cluster leav
 import time
 
 from orchestrator.api.asking import ask
-from orchestrator.api.locating import Place, find_run, readable
+from orchestrator.api.locating import Place, find_run, look_twice, readable
 from orchestrator.errors import InputError
 from orchestrator.runs.records import Request, Status
 from orchestrator.store import patiently
@@ -27,7 +27,7 @@ def stop(
     if address or cluster:
         return Status.model_validate(ask("stop", run, storage, address, cluster, wait=wait))
     folder, status = find_run(run, storage)
-    if status.is_live:
+    if (status := look_twice(folder) or status).is_live:
         with readable():
             owner = folder.request(Request(action="stop"))
         while wait and (status := patiently(lambda: folder.status_under(owner))).is_live:
@@ -47,6 +47,7 @@ def resize(
     if address or cluster:
         return Status.model_validate(ask("resize", run, storage, address, cluster, ranks=ranks))
     folder, status = find_run(run, storage)
+    status = look_twice(folder) or status
     if ranks < 1:
         raise InputError(f"A run cannot have {ranks} ranks. Give 1 or more, or use `orchestrator stop`.")
     if not status.is_live:

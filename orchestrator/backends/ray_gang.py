@@ -25,7 +25,6 @@ class Gang:
         self._turn = SharedValue("orchestrator turn")
         self._renewed_at: float | None = None  # None unless it is our turn.
         self._seen: tuple[bytes | None, float] = (None, 0.0)
-        self.nodes: frozenset[str] = frozenset()  # Where the gang was last found to fit.
 
     def fits_now(self, ranks: int) -> bool:
         """If so, the turn is ours until `end_turn`."""
@@ -40,7 +39,7 @@ class Gang:
         table = ray.util.placement_group_table(self._probe)
         if table.get("state") != "CREATED" or not (self._renewed_at or self._turn.claim(uuid.uuid4().bytes)):
             return False
-        self._renewed_at, self.nodes = time.monotonic(), frozenset(table["bundles_to_node_id"].values())
+        self._renewed_at = time.monotonic()
         self._drop_probe()
         return True
 

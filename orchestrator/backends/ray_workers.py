@@ -70,17 +70,19 @@ class _RayWorkers(ABC):
             return
         taken = Counter(self._nodes.values())
         nodes = [
-            node
-            for node in self.room().nodes
-            if node not in silent and taken[node] < (self._per_node or self._watch.free.get(node, 0))
+            node for node in self.room().nodes if node not in silent and self._takes_more(node, taken[node])
         ]
         if nodes and all(time.monotonic() > since + _ANSWER_S for _, since in self._kills.values()):
-            node = self._nodes[ticket.worker] = max(
-                nodes, key=lambda node: (taken[node], node in self._gang.nodes)
-            )
+            node = self._nodes[ticket.worker] = max(nodes, key=taken.__getitem__)
             self._start(ticket, NodeAffinitySchedulingStrategy(node, soft=False))
         else:
             self._unplaced[ticket.worker] = ticket
+
+    def _takes_more(self, node: str, taken: int) -> bool:
+        free = self._watch.free.get(node, 0)
+        if self._per_node is None:
+            return taken < free
+        return taken < self._per_node and (taken > 0 or free >= self._per_node)
 
     @abstractmethod
     def _start(self, ticket: Ticket, strategy: Any) -> None: ...

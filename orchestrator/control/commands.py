@@ -6,17 +6,26 @@ from itertools import groupby
 
 from orchestrator.control.crew import Lost, Worker
 from orchestrator.control.loop import ControlLoop
+from orchestrator.control.mandate import Mandate
 from orchestrator.control.recorder import describe_ranks
-from orchestrator.control.restarts import Failure, GiveUp, Restart
+from orchestrator.control.restarts import Failure, GiveUp, Restart, RestartPolicy
 from orchestrator.control.states import Ended, Gathering, State, Training, Waiting
 from orchestrator.errors import InputError, RunError
 from orchestrator.rank import messages as m
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.ownership import Ownership
 from orchestrator.runs.records import Launch
 
 _NOT_RUNNABLE = (126, 127)  # As a shell says it.
 
 
 class CommandController(ControlLoop):
+    def __init__(self, mandate: Mandate, ownership: Ownership, journal: Journal) -> None:
+        super().__init__(mandate, ownership, journal)
+        # Running proves no progress, so a script's own failures also draw on a budget that never refills.
+        self._exits = RestartPolicy(mandate.job.recovery)
+        self._launches = 0
+
     def _gather(self, state: Gathering) -> State:
         staffing = self._staffing
         if self._ending or staffing.is_short:
@@ -54,6 +63,7 @@ class CommandController(ControlLoop):
                 journal.event(kind, text)
         nodes = [list(workers) for _, workers in groupby(sorted(ready, key=_node), _node)]
         members = [worker for workers in nodes for worker in workers]
+        self._launches += 1
         self._crew.form(members)
         self._crew.name_ranks()
         for number, workers in enumerate(nodes):
@@ -101,22 +111,25 @@ class CommandController(ControlLoop):
                 worker.offer = message
             case m.Leaving():
                 self._staffing.give_notice(worker, "got SIGTERM")
+            case m.Failed() if self.has_launched:  # The other scripts still get their time to save.
+                self._ending = self._ending or Ended("failed", message.traceback or message.summary)
+                self._ended(worker, None)
             case m.Failed() if message.kind == "input":
                 raise InputError(message.summary, setting=message.setting)
             case m.Failed():
                 raise RunError(message.traceback or message.summary)
-            case m.Exited() if message.status in _NOT_RUNNABLE and not self._journal.status.restarts:
+            case m.Exited() if message.status in _NOT_RUNNABLE and self._launches == 1:
                 raise InputError(
                     f"The command cannot be run on {worker.line.address} (status {message.status}). "
                     "Check the program's name, and that it is installed there.",
                     setting="command",
                 )
             case m.Exited():
-                self._ended(worker, _describe_exit(message.status))
+                self._ended(worker, _describe_exit(message.status), by_itself=True)
             case Lost():
                 self._ended(worker, f"was lost: {message.how}")
 
-    def _ended(self, worker: Worker, fault: str | None) -> None:
+    def _ended(self, worker: Worker, fault: str | None, *, by_itself: bool = False) -> None:
         state = self._state
         if isinstance(state, Training) and worker in self._crew.members:
             if worker.number in state.paused:
@@ -126,12 +139,16 @@ class CommandController(ControlLoop):
                 return
             self._end_scripts(state)
             self._journal.update(state="recovering", ranks=())
-        if worker.leaving:
+        if worker.leaving or not fault:
             return
         text = f"Rank {worker.rank} on {worker.line.address or 'no node'} {fault}."
         self._journal.event("failure", text, "warning", rank=worker.rank)
         hint = f"To see what it printed: orchestrator logs {self._ownership.run.name} --rank {worker.rank}"
-        match self._restarts.on_failure(Failure(text, self._crew.now, step=None, hint=hint), self._crew.now):
+        failure = Failure(text, self._crew.now, step=None, hint=hint)
+        decision = self._restarts.on_failure(failure, self._crew.now)
+        if by_itself and isinstance(verdict := self._exits.on_failure(failure, self._crew.now), GiveUp):
+            decision = verdict
+        match decision:
             case GiveUp(reason):
                 self._ending = self._ending or Ended("failed", reason)
             case Restart(delay_s):

@@ -20,7 +20,12 @@ class Censor:
     """Puts a secret's name in place of its value. Output comes line by line, so each line counts alone."""
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
-        lines = ((line.strip(), name) for name, value in secrets.items() for line in value.splitlines())
+        lines = (
+            (line.strip(), name)
+            for name, value in secrets.items()
+            for line in value.splitlines()
+            if line == value or any(map(str.isalnum, line))  # A lone brace of a JSON key tells nothing.
+        )
         self._names = {form: name for line, name in lines if line for form in (line, repr(line)[1:-1])}
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
 

@@ -14,9 +14,14 @@ class Staffing:
         self._crew = crew
         self._journal = journal
         self._floor = ranks.min
-        self._wanted = ranks.max if crew.backend.has_processes else 1
+        self._asked = ranks.max if crew.backend.has_processes else 1
         self._hire_at = self._short_at = 0.0
         self.is_mustering = False  # Whether the next attempt waits for every worker, as a rehearsal may ask.
+
+    @property
+    def _wanted(self) -> int:
+        """A resize may come before the plan, which tells how many ranks a step has work for."""
+        return min(self._asked, self._journal.status.most_ranks or self._asked)
 
     @property
     def _least(self) -> int:
@@ -106,8 +111,7 @@ class Staffing:
         self._crew.backend.end_turn()
 
     def resize(self, ranks: int) -> None:
-        most = (self._journal.status.most_ranks or ranks) if self._crew.backend.has_processes else 1
-        self._wanted = min(ranks, most)
+        self._asked = ranks if self._crew.backend.has_processes else 1
         self._journal.event(
             "resize", f"Resizing to {self._wanted} rank{'s' * (self._wanted > 1)}.", ranks=self._wanted
         )

@@ -13,11 +13,11 @@ import psutil
 
 from orchestrator.rank import keeper
 from orchestrator.rank.link import Link, Signals, Superseded
-from orchestrator.rank.messages import Execute, Exited, Offer, Ready
-from orchestrator.spec import Job
+from orchestrator.rank.messages import Build, Execute, Exited, Offer, Ready
+from orchestrator.rank.user_code import working_folder
 
 
-def run_commands(link: Link, job: Job) -> None:
+def run_commands(link: Link, build: Build) -> None:
     listener = _offer(link)
     link.send(Ready())
     stores: list[Any] = []
@@ -25,7 +25,7 @@ def run_commands(link: Link, job: Job) -> None:
         while next_order := link.next_order():
             order, signals = next_order
             assert isinstance(order, Execute)
-            with _start(job, order, link.address) as script:
+            with _start(build, order, link.address) as script:
                 # Rank 0 serves the rendezvous store, as torchrun's agent does, until the next attempt.
                 stores[:] = [_serve_store(listener)] if order.variables["RANK"] == "0" else []
                 listener.close()
@@ -55,7 +55,8 @@ def _serve_store(listener: socket.socket) -> Any:
     return store(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def _start(job: Job, order: Execute, address: str) -> subprocess.Popen[bytes]:
+def _start(build: Build, order: Execute, address: str) -> subprocess.Popen[bytes]:
+    job = build.job
     assert job.command is not None
     words = ["/bin/sh", "-c", job.command] if isinstance(job.command, str) else job.command
     cards = (
@@ -72,6 +73,8 @@ def _start(job: Job, order: Execute, address: str) -> subprocess.Popen[bytes]:
         [sys.executable, "-P", keeper.__file__, str(job.recovery.stop_grace_s), *words],
         stdin=subprocess.PIPE,
         bufsize=0,
+        # Chosen anew each time, so that after an edit old and new workers still run the same code.
+        cwd=working_folder(job, Path(build.folder), build.code, with_modules=True),
         env=defaults | dict(os.environ) | ours | job.env | order.variables,
         start_new_session=True,
     )

@@ -13,14 +13,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
 _SET_CHILD_SUBREAPER = 36
-_SHELLS = ("sh", "bash", "dash", "zsh")
+_SHELLS = ("sh", "bash", "dash", "zsh", "busybox")
 
 
 def main(grace_s: float, words: list[str]) -> int:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # As at a shutdown. The worker gets it too, and tells us.
     if keeper := os.fork():  # Ray kills a worker's own children outright, so the keeper is a grandchild.
         return os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1])
     if psutil.LINUX:
@@ -55,8 +57,8 @@ def _listen() -> bytes | None:
 def _terminate(processes: Iterable[psutil.Process]) -> None:
     """A shell passes no signal on. A script's own children, such as data loaders, are left to it."""
     for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            children = process.children() if process.name() in _SHELLS else []
+        with contextlib.suppress(psutil.Error):
+            children = process.children() if Path(process.exe()).name in _SHELLS else []
             process.terminate()
             _terminate(children)
 

@@ -44,7 +44,7 @@ def _work(link: Link) -> Failed | None:
         try:
             prove_storage(link, build)
             if build.job.command:
-                run_commands(link, build.job)
+                run_commands(link, build)
                 return None
         except Superseded:
             return None

@@ -21,11 +21,11 @@ def describe_ending(status: Status, way_there: str = "") -> str:
     place = shlex.quote(status.path if way_there else short_path(status.path))
     if status.is_live:
         return f"{status.name} is on the cluster. To watch it: orchestrator logs -f {place} {way_there}"
-    head = f"{status.name} {status.state} at step {_progress(status)}"
+    head = f"{status.name} {status.state}" + (f" at step {_progress(status)}" if status.steps else "")
     lines = [f"{head}: {status.reason}." if status.reason else f"{head}."]
     if status.evaluation.get("step") == status.step:
         lines.append(describe_numbers(status.evaluation))
-    if status.state == "succeeded":
+    if status.state == "succeeded" and status.checkpoint:
         lines.append(f"To get the weights: orchestrator export {place} model")
     elif status.state == "stopped" and not status.attempt:
         lines.append("It had not begun to train. To start it, repeat the command.")

@@ -63,3 +63,29 @@ def test_ranks_per_node_with_an_accelerator_type_and_memory(lab, nodes):
 
     assert used == dict.fromkeys(roomy, 2)
     assert process.wait() == 0
+
+
+def test_ranks_per_node_passes_over_a_node_that_other_work_fills(lab, nodes):
+    busy = nodes.add()
+    other_work = ray.util.placement_group([{nodes.resource: 1}])
+    ray.get(other_work.ready())
+    assert busy not in (nodes.add(), nodes.add())
+
+    with lab.holding():
+        run, process = start(lab, nodes, ranks={"min": 1, "max": 2}, ranks_per_node=1)
+        run.wait_for(lambda status: len(status.ranks) == 2)
+
+    ray.util.remove_placement_group(other_work)
+    assert process.wait() == 0
+
+
+def test_a_resize_before_the_plan_is_held_to_the_micro_batches(lab, nodes):
+    run, process = start(lab, nodes, batching={"size": 24, "splits": 1})
+    run.wait_for(lambda status: status.reason)
+    assert lab.cli("resize", "run", 2).returncode == 0
+    wait_until(lambda: run.events("resize"))
+
+    nodes.add(slots=2)
+
+    assert process.wait() == 0
+    assert {event.facts["ranks"] for event in run.events("attempt")} == {1}

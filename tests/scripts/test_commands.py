@@ -13,7 +13,9 @@ import torch
 
 import orchestrator
 from orchestrator import InputError, RunError
+from orchestrator.store import open_store
 from tests.lab import JOB, ROOT, is_alive, wait_until
+from tests.s3 import s3, s3_server  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("ray_address")
 
@@ -106,6 +108,56 @@ def test_a_script_that_keeps_failing_fails_the_run_and_can_be_fixed(lab):
     assert run.run(overrides={"command": ["python", "script.py", "fixed"]}).status.state == "succeeded"
 
 
+def test_running_for_long_does_not_earn_a_failing_script_more_restarts(lab):
+    recovery = {"max_restarts": 1, "refill_after": "200ms"}
+    run = script_job(lab, "time.sleep(1); sys.exit(attempt < 3)", ranks=1, recovery=recovery)
+
+    with pytest.raises(RunError, match="No restart is left"):
+        run.run()
+
+    assert len(run.events("attempt")) == 2
+
+
+def test_an_edit_reaches_no_rank_of_a_later_attempt(lab):
+    source = """
+        print("version", 1)
+        if attempt == 0:
+            Path(__file__).write_text("print('version', 2)")
+            sys.exit(1)
+    """
+    run = script_job(lab, source, ranks=1).run()
+
+    assert [line for line in run.logs.splitlines() if line.startswith("version")] == ["version 1"] * 2
+
+
+def test_sigterm_to_all_of_a_workers_processes_lets_the_script_save_first(lab, ray_address):
+    source = """
+        if attempt:
+            sys.exit(not Path("saved").exists())
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(3), Path("saved").touch(), os._exit(1)))
+        Path(f"{os.getpid()}.pid").touch()
+        time.sleep(600)
+    """
+    run = script_job(lab, source, ranks=1, recovery={"max_restarts": 0})
+    process = lab.start("run", run.job, "--address", ray_address)
+    pids(lab, 1)
+    worker = psutil.Process(run.wait_for(lambda status: status.ranks).ranks[0].pid)
+
+    for each in [worker, *worker.children(recursive=True)]:
+        each.terminate()
+
+    assert process.wait() == 0
+    assert len(run.events("attempt")) == 2
+
+
+def test_the_example_runs_on_s3(s3):  # noqa: F811
+    status = orchestrator.run(
+        ROOT / "jobs/script/job.yaml", storage=s3.url, overrides={"secrets": list(s3.env)}
+    )
+
+    assert open_store(status.path).get("latest.pt")
+
+
 def test_stop_gives_a_grace_period_and_then_kills(lab, ray_address):
     source = """
         def save(*_):
@@ -116,7 +168,9 @@ def test_stop_gives_a_grace_period_and_then_kills(lab, ray_address):
         Path(f"{os.getpid()}.pid").touch()
         time.sleep(600)
     """
-    run = script_job(lab, source, command="true && python script.py", recovery={"stop_grace": "5s"})
+    (lab.folder / "train.sh").write_text("#!/bin/bash\npython script.py\necho done")
+    (lab.folder / "train.sh").chmod(0o755)
+    run = script_job(lab, source, command="true && ./train.sh", recovery={"stop_grace": "5s"})
     process = lab.start("run", run.job, "--address", ray_address)
     scripts = pids(lab, 2)
 

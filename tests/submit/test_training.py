@@ -11,6 +11,7 @@ from tests.lab import assert_same_bits, wait_until
 from tests.s3 import s3, s3_server  # noqa: F401
 from tests.submit.project import SECRET, SETTINGS, facts_in, write_project
 
+KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 SLOW_SAVER = """
 import time, toys
 
@@ -151,13 +152,18 @@ def test_a_script_that_fails_exits_1_with_s3_reached_through_secrets(lab, client
 
     assert done.returncode == 1, done.stderr
     assert "[rank 0] the script ran" in done.stderr
+    refused = lab.cli("submit", "script.json", *client.there, env=client.variables | dict.fromkeys(KEYS, ""))
+    assert refused.returncode == 2
+    assert client.ask("status", "script")["state"] == "failed", "the shell's own keys were not used"
+    assert client("submit", "script.json", *client.there, "--follow").returncode == 1
     for name in s3.env:
         del client.variables[name]
     status = client.ask("status", "script")
     assert (status["state"], status["path"]) == ("failed", f"{s3.url}/script")
 
     # Ray puts the variables on command lines, and shows a browser the metadata. Only both give the secrets.
-    (ray_job,) = [job for job in head.get("jobs/") if str(job["submission_id"]).startswith("script-")]
+    ours = [job for job in head.get("jobs/") if str(job["submission_id"]).startswith("script-")]
+    ray_job = max(ours, key=lambda job: job["start_time"])
     in_browser = head.get(f"jobs/{ray_job['submission_id']}", **{"User-Agent": "Mozilla/5.0"})
     assert secrets_of(ray_job["runtime_env"], ray_job["metadata"]) == s3.env
     secret, shown = s3.env["AWS_SECRET_ACCESS_KEY"], json.dumps(ray_job)

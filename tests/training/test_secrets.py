@@ -1,6 +1,7 @@
 import pytest
 
 import orchestrator
+from orchestrator.control.secrets import Censor
 
 SECRET = "hunter2-a8f3e1"
 LEAKY = """
@@ -31,3 +32,9 @@ def test_a_secret_reaches_the_ranks_and_is_kept_nowhere(lab, ray_address, monkey
 def test_a_secret_that_is_not_set_is_refused(lab):
     with pytest.raises(orchestrator.InputError, match=r"run\.json:\d+: secrets names NO_SUCH_TOKEN"):
         lab.job(secrets=["NO_SUCH_TOKEN"]).run(in_process=True)
+
+
+def test_a_secret_of_several_lines_is_hidden_line_by_line():
+    censor = Censor({"KEY": '{\n  "key": "a8f3e1"\n}'})
+
+    assert censor('{ "key": "a8f3e1" }') == "{ [KEY] }"
