@@ -26,7 +26,9 @@ def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher
     before = found if mandate.previous else None
     first = Status(name=run.name, path=run.store.url)
     if before:
-        first = before.model_copy(update={"state": "pending", "reason": None, "ranks": (), "most_ranks": None})
+        first = before.model_copy(
+            update={"state": "pending", "reason": None, "ranks": (), "most_ranks": None}
+        )
     lease_s = max(_LEAST_LEASE_S, 3 * mandate.job.recovery.heartbeat_timeout_s)
     with catching_signals(defer_first=False), Ownership(run, first, lease_s) as ownership:
         journal, controller = Journal(ownership, watcher), None
