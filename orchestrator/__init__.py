@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from orchestrator.api.using import evaluate, export, predict
     from orchestrator.errors import InputError, RunError
     from orchestrator.placement import ResolvedTensorPlacement, TensorSelection
-    from orchestrator.recipe import Loss, Recipe
+    from orchestrator.recipe import Cuts, Loss, Recipe, meta_parameters
     from orchestrator.spec import (
         LrSchedulerRecordItem,
         MlBatchingKind,
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # `list` is public too, but a star import must not hide the built-in.
 __all__ = [
+    "Cuts",
     "InputError",
     "Loss",
     "LrSchedulerRecordItem",
@@ -43,6 +44,7 @@ __all__ = [
     "export",
     "init",
     "logs",
+    "meta_parameters",
     "metrics",
     "plan",
     "predict",
@@ -64,7 +66,7 @@ _HOMES = {
     "api.using": ("evaluate", "export", "predict"),
     "errors": ("InputError", "RunError"),
     "placement": ("ResolvedTensorPlacement", "TensorSelection"),
-    "recipe": ("Loss", "Recipe"),
+    "recipe": ("Cuts", "Loss", "Recipe", "meta_parameters"),
     "spec": ("LrSchedulerRecordItem", "MlBatchingKind", "StepMarkerLocation", "TrainingSchedulerBackend"),
 }
 

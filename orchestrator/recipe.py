@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,39 @@ class Loss:
     mean: torch.Tensor
     weight: float | torch.Tensor | None = None
     metrics: Mapping[str, float | torch.Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cuts:
+    """Where the job's `parallel` may cut the model. It names modules, and `*` matches anything.
+
+    `blocks` are sharded one by one, and shared out among stages. By default they are the items of the
+    model's lists of like modules. `stages` are the blocks that begin the second stage and later ones; by
+    default each gets equally many. `columns` are linear layers that a tensor group splits by output, and
+    `rows` those that take such an output and are split by input. By default they follow a Hugging Face
+    model's own plan. A tensor group's size must divide `heads`.
+    """
+
+    blocks: Sequence[str] | None = None
+    stages: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    rows: Sequence[str] = ()
+    heads: int | None = None
+
+
+@contextlib.contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Modules made inside have parameters with no values, so a rank can fill in its own part alone.
+
+    Unlike under `torch.device("meta")`, buffers get their real values.
+    """
+    from torch import nn
+
+    def hollow(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(hollow):
+        yield
 
 
 @dataclass
@@ -53,6 +87,17 @@ class Recipe(ABC):
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:
         """The mean loss of one micro-batch, which is already on the device."""
+
+    def cuts(self, model: Any) -> Cuts:
+        """Where `parallel` may cut the model."""
+        return Cuts()
+
+    def initialize(self, model: Any, module: Any) -> None:
+        """Sets one module's parameters, if they were built on the meta device and `init_from` lacks them."""
+        if hasattr(model, "_init_weights"):  # A Hugging Face model.
+            model._init_weights(module)
+        elif reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)):
+            reset()
 
     def setup(self, model: Any) -> None:  # noqa: B027
         """Runs once the first weights are in and on the device, before saved state is restored."""

@@ -50,7 +50,8 @@ def drill(
         scratch = stack.enter_context(_scratch(storage))
         backend = stack.enter_context(open_backend(file.job, address, in_process=False, code=mandate.code))
         room = backend.room().ranks
-        ranks = max(file.job.ranks.min, min(file.job.ranks.max, room))
+        copy = file.job.parallel.ranks_per_copy
+        ranks = max(file.job.ranks.min, min(file.job.ranks.max, room) // copy * copy)
         mandate = dataclasses.replace(mandate, job=_shortened(file.job, steps, ranks))
         runs = [RunFolder(open_store(f"{scratch}/{name}")) for name in ("untouched", "drilled")]
 
@@ -59,6 +60,9 @@ def drill(
             view.say(f"First, {steps} steps untouched.")
             most = _rehearse(runs[0], mandate, untouched, view).most_ranks or 1
         resize_to = ranks - 1 or (2 if min(most, room) > 1 else None)
+        why_not = "there is work or room for only one rank"
+        if not file.job.is_exact:
+            resize_to, why_not = None, "this layout rounds differently at another size"
         drilled = Rehearsal(choose_faults(seed, steps, ranks, resize_to), weights={})
         with _Stopwatch(drilled, quiet=quiet) as stopwatch:
             stopwatch.say("Now the same steps, with faults.")
@@ -67,7 +71,7 @@ def drill(
             raise RunError(f"The drill proves nothing, since this never happened: {drilled.faults[0]}.")
         weights = untouched.weights or {}, drilled.weights or {}
         difference = first_difference(weights, (runs[0].metrics(), runs[1].metrics()), drilled.fired)
-    unresized = () if resize_to else ("no resize was tried, since there is work or room for only one rank",)
+    unresized = () if resize_to else (f"no resize was tried, since {why_not}",)
     return DrillResult(
         steps=steps,
         match=difference is None,

@@ -1,6 +1,7 @@
 """`run`, `resume` and `plan`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def run(
     with located(file), ProgressView(quiet=quiet, shares_terminal=in_process) as view:
         with readable():
             folder = folder_for(file, storage)
-        mandate = prepare(file, folder, view, fresh)
+        mandate = replace(prepare(file, folder, view, fresh), in_process=in_process)
         return train(folder, mandate, view, _backend(mandate, address, in_process))
 
 
@@ -88,7 +89,7 @@ def resume(
     launch = mandates.last_launch(folder)
     file = amend_job(launch.job, Path(launch.folder), overrides)
     with located(file), ProgressView(quiet=quiet, shares_terminal=in_process) as view:
-        mandate = mandates.to_resume(file, folder, from_step, view.warn)
+        mandate = replace(mandates.to_resume(file, folder, from_step, view.warn), in_process=in_process)
         return train(folder, mandate, view, _backend(mandate, address, in_process))
 
 

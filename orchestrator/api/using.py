@@ -7,6 +7,7 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -33,7 +34,7 @@ from orchestrator.store import Unreachable, open_store
 def export(
     run: Place, directory: Place, *, from_step: int | str | None = None, storage: Place = "runs"
 ) -> int:
-    """Writes `model.safetensors`, or what the recipe's `export` writes. Returns the checkpoint's step."""
+    """Writes safetensors, or what the recipe's `export` writes. Returns the checkpoint's step."""
     (folder, file), target = _find(run, storage, ()), Path(directory).expanduser().resolve()
     choice, hooks = Choice(folder, from_step, warn), last_launch(folder).hooks
     if file:
@@ -51,7 +52,7 @@ def export(
         raise
     except OSError as error:
         raise InputError(f"{directory} cannot be written: {error.strerror}. Give another folder.") from None
-    mandate = _mandate(folder, file, ()).on_cpu()
+    mandate = replace(_mandate(folder, file, ()).on_cpu(), in_process=True)
     with open_backend(mandate.job, None, in_process=True) as backend:
         list(
             ErrandRunner(mandate, choice, backend, _show_nothing).run(
@@ -111,7 +112,8 @@ def _runner(
     in_process: bool,
 ) -> Iterator[ErrandRunner]:
     folder, file = _find(run, storage, overrides)
-    choice, mandate = Choice(folder, from_step, warn), _mandate(folder, file, overrides)
+    choice = Choice(folder, from_step, warn)
+    mandate = replace(_mandate(folder, file, overrides), in_process=in_process)
     with (
         located(file or JobFile(mandate.job, mandate.folder)),
         open_backend(mandate.job, address, in_process=in_process, code=mandate.code) as backend,

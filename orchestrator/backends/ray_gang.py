@@ -18,8 +18,9 @@ _ABANDONED_AFTER_S = 10.0
 
 
 class Gang:
-    def __init__(self, bundle: dict[str, float], per_node: int | None) -> None:
-        self._bundle = {name: amount * (per_node or 1) for name, amount in bundle.items()}
+    def __init__(self, bundle: dict[str, float], per_node: int | None, together: int) -> None:
+        self._per_bundle = per_node or together
+        self._bundle = {name: amount * self._per_bundle for name, amount in bundle.items()}
         self._per_node = per_node
         self._probe: PlacementGroup | None = None
         self._turn = SharedValue("orchestrator turn")
@@ -31,7 +32,7 @@ class Gang:
         if self._renewed_at is None and self._is_anothers_turn():
             self._drop_probe()
             return False
-        bundles = -(-ranks // (self._per_node or 1))
+        bundles = -(-ranks // self._per_bundle)
         if self._probe is None or self._probe.bundle_count != bundles:
             self._drop_probe()
             strategy = "STRICT_SPREAD" if self._per_node else "PACK"

@@ -34,8 +34,9 @@ def ranks_on(node: Mapping[str, float], bundle: Mapping[str, float]) -> int:
 class RoomWatch:
     """Looks from a thread of its own, because Ray's calls block while its head is unreachable."""
 
-    def __init__(self, bundle: dict[str, float], per_node: int | None) -> None:
+    def __init__(self, bundle: dict[str, float], per_node: int | None, together: int) -> None:
         self._bundle = bundle
+        self._together = together
         self._per_node = per_node
         self._closed = threading.Event()
         self.free: dict[str, int] = {}  # How many more ranks each node could take now.
@@ -64,6 +65,9 @@ class RoomWatch:
         if self._per_node:
             fitting = {node: self._per_node for node, ranks in fitting.items() if ranks >= self._per_node}
             needs += f", with {self._per_node} to a node"
+        elif self._together > 1:
+            fitting = {node: ranks - ranks % self._together for node, ranks in fitting.items()}
+            needs += f", in groups of {self._together} on one node"
         return Room(
             ranks=sum(fitting.values()),
             description=f"Each needs {needs}; {'; '.join(has) or 'there is no node'}.",

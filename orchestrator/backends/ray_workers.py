@@ -40,8 +40,9 @@ class _RayWorkers(ABC):
         self.address: str = ray.util.get_node_ip_address()
         needs = bundle_of(job.resources)
         self._per_node = job.ranks_per_node
-        self._watch = RoomWatch(dict(needs), self._per_node)
-        self._gang = Gang(needs, self._per_node)
+        self._together = job.parallel.tensor  # So many ranks must share a node.
+        self._watch = RoomWatch(dict(needs), self._per_node, self._together)
+        self._gang = Gang(needs, self._per_node, self._together)
         self._options: dict[str, Any] = {
             "num_cpus": needs.pop("CPU"),
             "num_gpus": needs.pop("GPU", 0),
@@ -49,7 +50,7 @@ class _RayWorkers(ABC):
             "resources": needs,
         }
         self._calls: dict[int, Any] = {}
-        self._nodes: dict[int, str] = {}  # With ranks_per_node, where each worker was sent,
+        self._nodes: dict[int, str] = {}  # Where each worker was sent, if we chose,
         self._unplaced: dict[int, Ticket] = {}  # and those for which there is no node yet.
         self._kills: dict[Any, tuple[str, float]] = {}  # Unanswered: on which node, and since when.
 
@@ -65,7 +66,7 @@ class _RayWorkers(ABC):
     def start(self, ticket: Ticket) -> None:
         # Ray goes on sending work to a dead node for up to a minute, so we place around one that is silent.
         silent = {node for node, _ in self._kills.values()}
-        if self._per_node is None and not silent:
+        if self._per_node is None and self._together == 1 and not silent:
             self._start(ticket, "DEFAULT")
             return
         taken = Counter(self._nodes.values())
@@ -73,7 +74,9 @@ class _RayWorkers(ABC):
             node for node in self.room().nodes if node not in silent and self._takes_more(node, taken[node])
         ]
         if nodes and all(time.monotonic() > since + _ANSWER_S for _, since in self._kills.values()):
-            node = self._nodes[ticket.worker] = max(nodes, key=taken.__getitem__)
+            node = max(nodes, key=lambda node: (taken[node] % self._together > 0, taken[node]))
+            self._nodes[ticket.worker] = node
+            self._watch.free[node] = self._watch.free.get(node, 0) - 1  # Until the next look.
             self._start(ticket, NodeAffinitySchedulingStrategy(node, soft=False))
         else:
             self._unplaced[ticket.worker] = ticket
@@ -81,7 +84,7 @@ class _RayWorkers(ABC):
     def _takes_more(self, node: str, taken: int) -> bool:
         free = self._watch.free.get(node, 0)
         if self._per_node is None:
-            return taken < free
+            return taken % self._together > 0 or free >= self._together
         return taken < self._per_node and (taken > 0 or free >= self._per_node)
 
     @abstractmethod

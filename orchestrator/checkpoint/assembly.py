@@ -1,30 +1,50 @@
-"""Joins the ranks' parts of a save into its manifest."""
+"""Joins the ranks' parts of a save into one manifest, which shows no trace of the layout but the pieces."""
 
 from collections.abc import Sequence
+from functools import reduce
 
-from orchestrator.checkpoint.manifest import Manifest, Part
+from orchestrator.checkpoint.manifest import Manifest, Part, State, piece_name
+from orchestrator.checkpoint.tree import merge
+from orchestrator.placement import Piece, StoredTensor
 
 
 def assemble(parts: Sequence[Part], previous: Manifest | None, time: float) -> Manifest:
-    """`parts` are in rank order. Frozen tensors that no rank wrote are where `previous` says."""
-    tensors = {key: stored for part in parts for key, stored in part.tensors.items()}
+    """`parts` are in rank order. Frozen pieces that no rank wrote are where `previous` says."""
     files = {file: record for part in parts for file, record in part.files.items()}
-    frozen = tuple(key for part in parts for key in part.frozen)
-    for key in frozen:
-        if key not in tensors:
+    earlier = previous.frozen_pieces if previous else {}
+    wholes: dict[str, StoredTensor] = {}
+    pieces: dict[str, list[Piece]] = {}
+    for part in parts:
+        for key, stored in part.tensors.items():
+            wholes[key] = stored
+            pieces.setdefault(key, []).extend(stored.pieces)
+        for key, region in part.unchanged.items():
             assert previous is not None
-            tensors[key] = previous.tensors[key]
-            files.update({piece.file: previous.files[piece.file] for piece in tensors[key].pieces})
-    assert parts[0].state is not None
+            wholes[key], piece = previous.tensors[key], earlier[piece_name(key, region)]
+            pieces.setdefault(key, []).append(piece)
+            files[piece.file] = previous.files[piece.file]
     return Manifest(
-        id=parts[0].id, time=time, state=parts[0].state, tensors=tensors, frozen=frozen, files=files
+        id=parts[0].id,
+        time=time,
+        state=reduce(_join_stages, [part.state for part in parts if part.state]),
+        tensors={
+            key: whole.model_copy(update={"pieces": tuple(pieces[key])}) for key, whole in wholes.items()
+        },
+        frozen=tuple(dict.fromkeys(key for part in parts for key in part.frozen)),
+        files=files,
     )
 
 
 def first_disagreement(parts: Sequence[Part]) -> str | None:
-    """Names something that one replica holds differently from rank 0."""
-    for part in parts[1:]:
-        for key in parts[0].replica | part.replica:
-            if parts[0].replica.get(key) != part.replica.get(key):
-                return key
+    """Names something that two ranks both hold, and hold differently."""
+    seen: dict[str, str] = {}
+    for part in parts:
+        for piece, digest in part.replica.items():
+            if seen.setdefault(piece, digest) != digest:
+                return piece.rpartition("@")[0] or piece
     return None
+
+
+def _join_stages(first: State, second: State) -> State:
+    tree = {part: merge(value, second.tree[part]) for part, value in first.tree.items()}
+    return State(progress=first.progress, tree=tree, weights=first.weights | second.weights)

@@ -22,17 +22,29 @@ def load_first_weights(targets: Mapping[str, torch.Tensor], plan: RankPlan) -> i
     for tensor in plan.tensors:
         if tensor.stored is None:
             continue
-        target = targets.get(tensor.name)
+        target, held, shape = (
+            targets.get(tensor.name),
+            tensor.held,
+            tensor.placement.shape_in(tensor.info.shape),
+        )
         # copy_ would broadcast over a model that came out differently from the one planned for.
-        if target is None or tuple(target.shape) != tensor.placement.shape_in(tensor.stored.shape):
-            raise InputError(
-                f"Rank {plan.rank} built a model whose {tensor.name!r} is not as planned. "
-                "The recipe's model() must give the same tensors each time.",
-                setting="recipe",
-            )
+        if target is None or held is None or shape is None or tuple(target.shape) != held.shape:
+            raise not_as_planned(plan, tensor.name)
         for piece in tensor.stored.pieces:
             files.prepare(piece.file)
         data = read_placed(tensor.stored, tensor.placement, files.read_range)
-        target.copy_(from_bytes(data, TensorInfo(dtype=tensor.stored.dtype, shape=tuple(target.shape))))
+        values = from_bytes(data, TensorInfo(dtype=tensor.stored.dtype, shape=shape))
+        for axis, (start, size) in enumerate(zip(held.start, held.shape, strict=True)):
+            if size != shape[axis]:  # A rule's indices along another axis kept this one whole.
+                values = values.narrow(axis, start, size)
+        target.copy_(values)
         bytes_read += len(data)
     return bytes_read
+
+
+def not_as_planned(plan: RankPlan, name: str) -> InputError:
+    return InputError(
+        f"Rank {plan.rank} built a model whose {name!r} is not as planned. "
+        "The recipe's model() must give the same tensors each time.",
+        setting="recipe",
+    )

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from orchestrator.batching import Position
 from orchestrator.checkpoint.tensorfile import Bytes
 from orchestrator.errors import InputError
-from orchestrator.placement import StoredTensor
+from orchestrator.placement import Piece, Region, StoredTensor
 from orchestrator.spec import LrSchedulerRecordItem
 from orchestrator.value import Value
 
@@ -29,6 +29,10 @@ class Damaged(Exception):
 
 def digest(data: Bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def piece_name(key: str, piece: Piece | Region) -> str:
+    return f"{key}@{piece.start}{piece.shape}"
 
 
 class SaveId(NamedTuple):
@@ -117,6 +121,10 @@ class Manifest(Value):
         best = self.state.progress.best
         return best is not None and best.step == self.id.step
 
+    @property
+    def frozen_pieces(self) -> dict[str, Piece]:
+        return {piece_name(key, piece): piece for key in self.frozen for piece in self.tensors[key].pieces}
+
     def encode(self) -> bytes:
         fields = json.loads(self.model_dump_json())
         return json.dumps(fields | {"hash": digest(json.dumps(fields).encode())}).encode()
@@ -144,9 +152,10 @@ class Part(Value):
 
     id: SaveId
     rank: int
-    state: State | None  # From rank 0.
-    tensors: dict[str, StoredTensor]
-    frozen: tuple[str, ...]  # Of this rank's share. Those not in `tensors` are unchanged since the last save.
+    state: State | None  # From the first rank of each stage.
+    tensors: dict[str, StoredTensor]  # Each with the one piece that this rank wrote.
+    frozen: tuple[str, ...]  # Of this rank's share.
+    unchanged: dict[str, Region]  # The frozen pieces that the last save has.
     files: dict[str, FileRecord]
-    replica: dict[str, str]  # Hashes that every rank should agree on.
+    replica: dict[str, str]  # By piece, hashes that all who hold it should agree on.
     non_finite: tuple[str, ...]

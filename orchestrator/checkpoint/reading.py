@@ -1,10 +1,11 @@
 """Reads a checkpoint, and checks every byte that it reads."""
 
 import math
+from functools import lru_cache
 
 from orchestrator.checkpoint.manifest import Damaged, Manifest, SaveId, digest
 from orchestrator.checkpoint.tensorfile import Bytes, read_placed
-from orchestrator.placement import Materialize
+from orchestrator.placement import Materialize, Region
 from orchestrator.store import Store
 
 
@@ -38,20 +39,24 @@ class CheckpointReader:
             if digest(self._get(file, 0, record.header_size)) != record.header_hash:
                 raise Damaged(f"the header of {file} does not match its hash")
 
-    def read(self, key: str) -> Bytes:
+    def read(self, key: str, region: Region | None = None) -> Bytes:
+        """A hash covers a piece, so each piece that `region` touches is read whole, one at a time."""
         stored = self.manifest.tensors[key]
-        hashes = {
-            (piece.file, piece.offset, piece.offset + math.prod(piece.shape) * stored.item_size): piece.hash
-            for piece in stored.pieces
-        }
+        pieces = {piece.file: piece for piece in stored.pieces}  # A file has one rank's.
 
-        def read_piece(file: str, start: int, stop: int) -> bytes:
-            data = self._get(file, start, stop)
-            if digest(data) != hashes[file, start, stop]:
+        @lru_cache(maxsize=1)
+        def read_piece(file: str) -> bytes:
+            piece = pieces[file]
+            data = self._get(file, piece.offset, piece.offset + math.prod(piece.shape) * stored.item_size)
+            if digest(data) != piece.hash:
                 raise Damaged(f"{key} in {file} does not match its hash")
             return data
 
-        return read_placed(stored, Materialize(), read_piece)
+        def read_range(file: str, start: int, stop: int) -> bytes:
+            return read_piece(file)[start - pieces[file].offset : stop - pieces[file].offset]
+
+        whole = Materialize()
+        return read_placed(stored, region.within(whole, stored.shape) if region else whole, read_range)
 
     def _get(self, file: str, start: int, stop: int) -> bytes:
         try:

@@ -1,5 +1,7 @@
 """Between torch's tensors and the bytes in a file."""
 
+from typing import Any, cast
+
 import torch
 
 from orchestrator.checkpoint.tensorfile import Bytes
@@ -37,6 +39,17 @@ def info_of(tensor: torch.Tensor) -> TensorInfo:
             "Give it another dtype."
         )
     return TensorInfo(dtype=_NAMES[tensor.dtype], shape=tuple(tensor.shape))
+
+
+def is_split(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor, whose module is too slow to import for a run that has none."""
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of a tensor, in the same memory."""
+    held: Any = tensor.detach()
+    return cast(torch.Tensor, held.to_local() if is_split(tensor) else held)
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from orchestrator.checkpoint.tensors import is_split
 from orchestrator.errors import InputError
 
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
@@ -58,7 +59,11 @@ class Flattener:
         )
 
     def key(self, tensor: torch.Tensor, path: str) -> str:
-        place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if tensor.numel() else path
+        place: object = tensor  # A rank's shard may be empty, so only the object shows a tie.
+        if not is_split(tensor):
+            place = (
+                (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if tensor.numel() else path
+            )
         if place not in self._keys:
             while path in self.tensors:  # The keys 1 and "1" spell the same path.
                 path += "'"
@@ -67,7 +72,23 @@ class Flattener:
         return self._keys[place]
 
 
-def unflatten(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def merge(one: Any, other: Any) -> Any:
+    """Two flattened trees of different parts of a model, as the tree of both."""
+    match one, other:
+        case {"dict": own}, {"dict": others}:
+            pairs = {repr(key): [key, item] for key, item in own}
+            for key, item in others:
+                pairs[repr(key)] = [key, merge(pairs[repr(key)][1], item) if repr(key) in pairs else item]
+            return {"dict": list(pairs.values())}
+        case {"list": own}, {"list": others} if all(isinstance(item, str) for item in own + others):
+            return {"list": list(dict.fromkeys(own + others))}
+        case {"list": own}, {"list": others}:
+            both = [merge(*pair) for pair in zip(own, others, strict=False)]
+            return {"list": both + own[len(both) :] + others[len(both) :]}
+    return one
+
+
+def unflatten(tree: Any, tensors: Mapping[str, Any]) -> Any:
     if not isinstance(tree, dict):
         return tree
     ((tag, content),) = tree.items()

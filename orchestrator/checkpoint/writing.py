@@ -1,37 +1,38 @@
 """Writes one file of a save, straight from the caller's buffers."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from orchestrator.checkpoint.manifest import FileRecord, digest
 from orchestrator.checkpoint.tensorfile import encode_header
-from orchestrator.placement import Piece, StoredTensor, TensorInfo
+from orchestrator.placement import Piece, Region, StoredTensor, TensorInfo
 from orchestrator.store import Store
 
 
+class Content(NamedTuple):
+    """One piece of a tensor."""
+
+    whole: TensorInfo
+    region: Region
+    data: memoryview
+    hash: str
+
+
 def write_file(
-    store: Store, file: str, tensors: Mapping[str, tuple[TensorInfo, memoryview]], hashes: Mapping[str, str]
+    store: Store, file: str, contents: Mapping[str, Content]
 ) -> tuple[dict[str, StoredTensor], FileRecord]:
     # Widest elements first, so that each tensor lies aligned for readers that map the file.
-    infos = dict(
-        sorted(((key, info) for key, (info, _) in tensors.items()), key=lambda item: -item[1].item_size)
+    ordered = dict(sorted(contents.items(), key=lambda item: -item[1].whole.item_size))
+    header, offsets = encode_header(
+        {key: TensorInfo(dtype=each.whole.dtype, shape=each.region.shape) for key, each in ordered.items()}
     )
-    header, offsets = encode_header(infos)
-    store.put(file, [header, *(tensors[key][1] for key in infos)])
+    store.put(file, [header, *(each.data for each in ordered.values())])
     stored = {
         key: StoredTensor(
-            dtype=info.dtype,
-            shape=info.shape,
-            pieces=(
-                Piece(
-                    file=file,
-                    offset=offsets[key],
-                    start=(0,) * len(info.shape),
-                    shape=info.shape,
-                    hash=hashes[key],
-                ),
-            ),
+            **dict(each.whole),
+            pieces=(Piece(**dict(each.region), file=file, offset=offsets[key], hash=each.hash),),
         )
-        for key, info in infos.items()
+        for key, each in ordered.items()
     }
-    size = len(header) + sum(info.nbytes for info in infos.values())
+    size = len(header) + sum(each.data.nbytes for each in ordered.values())
     return stored, FileRecord(size=size, header_size=len(header), header_hash=digest(header))

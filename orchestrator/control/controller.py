@@ -10,6 +10,7 @@ from orchestrator.control.restarts import Aftershock, Failure, GiveUp, Restart, 
 from orchestrator.control.saves import Saves
 from orchestrator.control.states import Ended, Gathering, State, Training, Waiting
 from orchestrator.errors import InputError, RunError
+from orchestrator.planning import describe_layout
 from orchestrator.rank import messages as m
 from orchestrator.rank.faults import ControllerPhase, Fault
 from orchestrator.runs.journal import Journal
@@ -23,6 +24,7 @@ class RecipeController(ControlLoop):
         self._intake = Intake(mandate, ownership, journal)
         self._saves = Saves(mandate.job, ownership, journal, mandate.checkpoints, self._reach)
         self._recorder = Recorder(journal)
+        self._is_exact = mandate.running_job.is_exact
 
     @property
     def saved_step(self) -> int:
@@ -78,7 +80,8 @@ class RecipeController(ControlLoop):
             only_to_save=only_to_save,
         )
         for rank, worker in enumerate(members):
-            self._crew.send(worker, order.model_copy(update={"rank": rank}))
+            own = {"rank": rank, "plan": self._intake.part(rank, len(members))}
+            self._crew.send(worker, order.model_copy(update=own))
         return Training(self._crew.attempt, pausing="after a save" if only_to_save else "no")
 
     def _pause(self, state: Training, *, save: bool) -> None:
@@ -122,8 +125,11 @@ class RecipeController(ControlLoop):
                     self.has_launched = True
                 crew.name_ranks()
                 for member in crew.members:
-                    member.holds_state = True
+                    member.holds_state = self._is_exact  # Else it has a part, which is of no use alone.
                 self._journal.update(checkpoint=self._saves.step or None)
+                self._recorder.note_layout(
+                    describe_layout(self._mandate.running_job, len(crew.members)), message
+                )
                 self._recorder.started(message, crew.members, is_first=is_first)
             case m.Saved():
                 if settled := self._saves.collect(message, len(crew.members), crew.now):
@@ -150,7 +156,8 @@ class RecipeController(ControlLoop):
     def _lose(self, worker: Worker, loss: m.Failed | Lost) -> None:
         remedy = micro_batch_setting(self._mandate.job.batching)
         failure = describe_failure(worker, loss, self._journal.status.step, remedy)
-        is_newcomer = self.has_launched and not worker.holds_state  # Its trouble must let the others save.
+        is_member = worker.holds_state if self._is_exact else worker in self._crew.members
+        is_newcomer = self.has_launched and not is_member  # Its trouble must let the others save.
         if isinstance(loss, m.Failed) and (loss.kind != "exception" or not self.has_launched):
             # Before the first step, an error is a mistake in the recipe, and the user is waiting to see it.
             reason = explain(failure) if loss.traceback else loss.summary

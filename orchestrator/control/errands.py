@@ -13,10 +13,11 @@ from orchestrator.control.crew import Crew, Lost, Worker
 from orchestrator.control.mandate import Mandate
 from orchestrator.control.recorder import describe_failure
 from orchestrator.control.restarts import explain
+from orchestrator.control.staffing import arrange
 from orchestrator.errors import InputError, RunError
-from orchestrator.planning import Inventory, make_plan
+from orchestrator.planning import Inventory, Plan, make_plan
 from orchestrator.rank import messages as m
-from orchestrator.spec import Ranks
+from orchestrator.spec import Ranks, Resources
 
 Output = Callable[[int, str], None]
 
@@ -36,13 +37,18 @@ class ErrandRunner:
     backend: Backend
     output: Output
     result: JsonValue = None
+    _plan: Plan | None = None
 
     def run(self, task: m.Task) -> Generator[str, None, None]:
         """Yields any predictions in the dataset's order. The ranks wait when they get too far ahead."""
         mandate = self.mandate
         room = self.backend.room()
-        if not (ranks := min(mandate.job.ranks.max, room.ranks)):
-            raise InputError(f"The cluster has no room for a rank. {room.description}", setting="resources")
+        copy = mandate.running_job.parallel.ranks_per_copy
+        if not (ranks := min(mandate.job.ranks.max, room.ranks) // copy * copy):
+            raise InputError(
+                f"The cluster has no room for {copy} rank{'s' * (copy > 1)}. {room.description}",
+                setting="resources",
+            )
         build = mandate.build(self.choice.run, must_write=False)
         with contextlib.closing(Crew(self.backend, build, self.output)) as crew:
             crew.hire(ranks)
@@ -57,9 +63,7 @@ class ErrandRunner:
                         )
                     case m.Built():
                         crew.send(worker, self._prepare(message))
-                    case m.Ready() if not crew.attempt and all(
-                        w.ready or w.hello is None for w in crew.workers
-                    ):
+                    case m.Ready() if not crew.attempt and self._is_complete(crew, ranks):
                         self._launch(crew, task)
                     case m.Unreadable() if message.attempt == crew.attempt:
                         self.choice.reject(message.reason)
@@ -76,17 +80,29 @@ class ErrandRunner:
                             return
 
     def _prepare(self, built: m.Built) -> m.Prepare:
-        mandate = self.mandate  # No step is shared, so any number of ranks will do.
-        job = mandate.job.model_copy(update={"ranks": Ranks(), "schedule": None})
-        plan = make_plan(job, built.inventory, mandate.source, mandate.pins)
-        return m.Prepare(plan=plan.for_rank(0), horizon=plan.pins.horizon, schedule_changed=True)
+        mandate, job = self.mandate, self.mandate.running_job
+        # No step is shared, so any number of ranks will do.
+        ranks = Ranks.model_validate(job.parallel.ranks_per_copy)
+        job = job.model_copy(
+            update={"ranks": ranks, "schedule": None, "resources": Resources(gpus=job.resources.gpus)}
+        )
+        plan = self._plan = self._plan or make_plan(job, built.inventory, mandate.source, mandate.pins)
+        part = plan.for_rank(0) if job.is_exact else None
+        return m.Prepare(plan=part, horizon=plan.pins.horizon, schedule_changed=True)
+
+    def _is_complete(self, crew: Crew, ranks: int) -> bool:
+        """A worker that has not connected may have found no room. Only a split model has to wait for it."""
+        if self.mandate.running_job.parallel.splits_model:
+            return sum(worker.ready for worker in crew.workers) == ranks
+        return all(worker.ready or worker.hello is None for worker in crew.workers)
 
     def _launch(self, crew: Crew, task: m.Task) -> None:
-        checkpoint = self.choice.renew()
+        checkpoint, job, plan = self.choice.renew(), self.mandate.running_job, self._plan
+        assert plan is not None
         for worker in crew.workers:
-            if not worker.ready:  # It found no room, and the others need not wait.
+            if not worker.ready:
                 crew.dismiss(worker)
-        crew.form(crew.workers)
+        crew.form(arrange(crew.workers, job.parallel, len(crew.workers)))
         crew.name_ranks()
         for worker in crew.members:
             order = m.Errand(
@@ -95,6 +111,7 @@ class ErrandRunner:
                 attempt=crew.attempt,
                 rank=worker.rank,
                 world_size=len(crew.members),
+                plan=None if job.is_exact else plan.for_rank(worker.rank, len(crew.members)),
             )
             crew.send(worker, order)
 

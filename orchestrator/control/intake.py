@@ -3,7 +3,7 @@
 from orchestrator.checkpoint.manifest import SaveId
 from orchestrator.control.mandate import Mandate
 from orchestrator.errors import InputError
-from orchestrator.planning import Plan, make_plan
+from orchestrator.planning import Plan, RankPlan, make_plan
 from orchestrator.rank.messages import Built, Prepare
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.ownership import Ownership
@@ -16,6 +16,7 @@ class Intake:
         self._ownership = ownership
         self._journal = journal
         self._first: tuple[Built, Plan] | None = None
+        self._job = mandate.running_job
 
     def misfit(self, built: Built) -> str | None:
         """Why a later worker cannot share a step with the others."""
@@ -39,8 +40,13 @@ class Intake:
             self._journal.caveat(f"a rank joined with {', '.join(differences)}")
         for caveat in built.caveats:
             self._journal.caveat(caveat)
-        part = plan.for_rank(min(seat, plan.most_ranks - 1))
+        part = plan.for_rank(min(seat, plan.most_ranks - 1)) if self._job.is_exact else None
         return Prepare(plan=part, horizon=plan.pins.horizon, schedule_changed=mandate.schedule_changed)
+
+    def part(self, rank: int, world_size: int) -> RankPlan | None:
+        """For a layout in which it depends on the attempt."""
+        assert self._first is not None
+        return None if self._job.is_exact else self._first[1].for_rank(rank, world_size)
 
     def launch(self, checkpoint: SaveId | None) -> None:
         """The point of no return: from here on, this owner's settings and branch are the run's."""
@@ -52,7 +58,7 @@ class Intake:
             code=mandate.code.digest,
             pins=plan.pins,
             hooks=built.inventory.hooks,
-            train_length=plan.train_length,
+            train_length=built.inventory.train_length,
             platform=built.platform,
             branch=Branch(owner=checkpoint.owner, step=checkpoint.step) if checkpoint else None,
         )
@@ -62,8 +68,8 @@ class Intake:
 
     def _plan(self, built: Built) -> Plan:
         mandate, store = self._mandate, self._ownership.run.store
-        plan = make_plan(mandate.job, built.inventory, mandate.source, mandate.pins)
-        needed, free = plan.replica.memory.weights + plan.replica.memory.optimizer, store.free_bytes()
+        plan = make_plan(self._job, built.inventory, mandate.source, mandate.pins, built.device_bytes)
+        needed, free = plan.checkpoint_bytes, store.free_bytes()
         if free is not None and free < needed:
             raise InputError(
                 f"A checkpoint takes about {needed / 2**20:,.1f} MiB, and {store.url} has "

@@ -39,7 +39,7 @@ class ControlLoop(ABC):
 
     def run(self, backend: Backend, interruption: Interruption) -> Ended:
         crew = self._crew = Crew(backend, self._build, self._journal.output)
-        self._staffing = Staffing(crew, self._mandate.job.ranks, self._journal)
+        self._staffing = Staffing(crew, self._mandate.running_job, self._journal)
         crew.attempt, at_once = self._journal.status.attempt, False
         try:
             while not isinstance(self._state, Ended):

@@ -41,6 +41,12 @@ class Mandate:
     schedule_changed: bool = False
     notices: tuple[tuple[str, str], ...] = ()  # The kind and the text of events for the launch.
     rehearsal: Rehearsal = field(default_factory=Rehearsal)
+    in_process: bool = False
+
+    @property
+    def running_job(self) -> Job:
+        """A rank in this process is the only one, so it holds the whole model. The run keeps its own job."""
+        return self.job.on_one_rank() if self.in_process else self.job
 
     @property
     def pins(self) -> Pins | None:
@@ -61,7 +67,7 @@ class Mandate:
             witness = Witness(run=run.store.url, owner=owner, claim=claim, must_write=must_write)
         splits = self.pins.splits if self.pins else self.job.ranks.max
         return Build(
-            job=self.job,
+            job=self.running_job,
             folder=str(self.folder),
             code=self.code,
             witness=witness,

@@ -37,6 +37,12 @@ class Recorder:
             "attempt", text, attempt=started.attempt, step=step, ranks=len(ranks), source=started.source
         )
 
+    def note_layout(self, layout: str, started: Started) -> None:
+        earlier = self._journal.status.layout
+        if started.step and earlier not in (None, layout):
+            self._journal.caveat(f"the layout went from {earlier} to {layout}, which rounds differently")
+        self._journal.update(layout=layout)
+
     def measured(self, measured: Measured) -> bool:
         """Returns whether it is a step that had never been done before."""
         if measured.place <= self._last:  # After a failure, rows are sent again to be safe.

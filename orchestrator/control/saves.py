@@ -11,13 +11,11 @@ from orchestrator.checkpoint.reading import read_manifest
 from orchestrator.checkpoint.retention import expired, sweep
 from orchestrator.errors import RunError
 from orchestrator.rank.faults import ControllerPhase
-from orchestrator.rank.messages import Saved, Settled
+from orchestrator.rank.messages import RETRY_AFTER_S, Saved, Settled
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.ownership import Ownership
 from orchestrator.spec import Job
 from orchestrator.store import Store, Unreachable, patiently
-
-_RETRY_AFTER_S = 2.0
 
 
 class Fallbacks:
@@ -99,15 +97,13 @@ class Saves:
     @property
     def frozen_hashes(self) -> dict[str, str]:
         manifest = self.fallbacks.newest
-        return (
-            {key: manifest.tensors[key].pieces[0].hash or "" for key in manifest.frozen} if manifest else {}
-        )
+        return {name: piece.hash or "" for name, piece in manifest.frozen_pieces.items()} if manifest else {}
 
     def forget_unfinished(self) -> None:
         self._reports.clear()
 
     def is_resting(self, now: float) -> bool:
-        return self._failing_since is not None and now < self._settled_at + _RETRY_AFTER_S
+        return self._failing_since is not None and now < self._settled_at + RETRY_AFTER_S
 
     def take_turn(self, now: float) -> bool:
         """Whether to ask for a save now: a timed one, or another try."""
@@ -137,7 +133,7 @@ class Saves:
         if error is None or not self._store.is_remote:
             with contextlib.suppress(OSError):  # The next save prunes what this one could not.
                 self._prune()
-        return Settled(step=report.id.step, frozen=self.frozen_hashes)
+        return Settled(step=report.id.step, is_committed=error is None, frozen=self.frozen_hashes)
 
     def _commit(self, parts: Sequence[Part]) -> None:
         """The ranks have synced the data. Then come the metrics, and the manifest last."""

@@ -2,26 +2,41 @@
 
 from orchestrator.control.crew import Crew, Worker
 from orchestrator.runs.journal import Journal
-from orchestrator.spec import Ranks
+from orchestrator.spec import Job, Parallel
 
 _PLACEMENT_PATIENCE_S = 60.0  # A worker that has not connected by now is waiting behind another job.
 _STARTING_S = 10.0
 _GRANTING_S = 3.0  # Ray takes a moment to grant even what is free.
 
 
+def arrange(ready: list[Worker], parallel: Parallel, most: int) -> list[Worker]:
+    """Whole copies of the model, in rank order, with each tensor group on one node."""
+    filling: dict[str | None, list[Worker]] = {}
+    lined_up: list[Worker] = []
+    for worker in ready:
+        group = filling.setdefault(worker.hello.node if worker.hello else None, [])
+        group.append(worker)
+        if len(group) == parallel.tensor:
+            lined_up += group
+            group.clear()
+    return lined_up[: min(len(lined_up), most) // parallel.ranks_per_copy * parallel.ranks_per_copy]
+
+
 class Staffing:
-    def __init__(self, crew: Crew, ranks: Ranks, journal: Journal) -> None:
+    def __init__(self, crew: Crew, job: Job, journal: Journal) -> None:
         self._crew = crew
         self._journal = journal
-        self._floor = ranks.min
-        self._asked = ranks.max if crew.backend.has_processes else 1
+        self._job = job
+        self._floor = job.ranks.min
+        self._asked = job.ranks.max if crew.backend.has_processes else 1
         self._hire_at = self._short_at = 0.0
         self.is_mustering = False  # Whether the next attempt waits for every worker, as a rehearsal may ask.
 
     @property
     def _wanted(self) -> int:
         """A resize may come before the plan, which tells how many ranks a step has work for."""
-        return min(self._asked, self._journal.status.most_ranks or self._asked)
+        copy, most = self._job.parallel.ranks_per_copy, self._journal.status.most_ranks or self._asked
+        return max(min(self._asked, most) // copy, 1) * copy
 
     @property
     def _least(self) -> int:
@@ -42,8 +57,7 @@ class Staffing:
 
     @property
     def wants_another_line_up(self) -> bool:
-        members = self._crew.members
-        return len(members) != min(self._wanted, sum(worker.ready for worker in self._staying))
+        return len(self._crew.members) != len(self._usable())
 
     @property
     def expects_more(self) -> bool:
@@ -89,7 +103,8 @@ class Staffing:
 
     def adjust(self) -> None:
         """Between attempts, when anyone may go. Those who hold the state are the last to."""
-        by_use = sorted(self._staying, key=lambda worker: (not worker.holds_state, not worker.ready))
+        usable = set(self._usable())
+        by_use = sorted(self._staying, key=lambda w: (not w.holds_state, w not in usable, not w.ready))
         for worker in by_use[self._wanted :]:
             self._crew.dismiss(worker)
         self._crew.members = ()
@@ -97,12 +112,17 @@ class Staffing:
 
     def line_up(self) -> list[Worker]:
         """Survivors go on at once. A new gang waits for the fewest ranks, and for any that are starting."""
-        ready = [worker for worker in self._staying if worker.ready]
+        ready = self._usable()
         if self.is_mustering:
             self.is_mustering = len(ready) < self._wanted
             return [] if self.is_mustering else ready
         is_complete = len(ready) >= self._least and all(w.ready or w.hello is None for w in self._staying)
+        if not self._job.is_exact and len(ready) < self._wanted and self.expects_more:
+            return []  # Here a smaller gang would round differently, and have to start again to grow.
         return ready if is_complete or any(worker.holds_state for worker in ready) else []
+
+    def _usable(self) -> list[Worker]:
+        return arrange([worker for worker in self._staying if worker.ready], self._job.parallel, self._wanted)
 
     def dismiss_all(self) -> None:
         self._short_at = self._crew.now

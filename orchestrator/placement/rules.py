@@ -1,12 +1,14 @@
 """Pair a model's tensors with a source's, under the job's rules."""
 
 import difflib
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.errors import InputError
 from orchestrator.placement.globs import carry_over, compile_glob, matching
+from orchestrator.placement.mesh import Region, Spread
 from orchestrator.placement.mismatches import Mismatches, Misshapen
 from orchestrator.placement.resolved import Materialize, Omit, Placement, Selection, TensorSelection
 from orchestrator.placement.stored import ModelTensor, StoredTensor, TensorInfo
@@ -22,11 +24,13 @@ class PlacedTensor(Value):
     info: TensorInfo  # Of the whole tensor that the placement applies to.
     source_name: str | None = None
     stored: StoredTensor | None = None  # None when there is nothing to read.
+    held: Region | None = None  # Of the model's tensor, whether or not it is read.
+    spread: Spread = Spread()
 
     @property
     def nbytes(self) -> int:
         shape = self.placement.shape_in(self.info.shape)
-        return 0 if shape is None else TensorInfo(dtype=self.info.dtype, shape=shape).nbytes
+        return 0 if shape is None else math.prod(shape) * self.info.item_size
 
 
 @dataclass
@@ -73,7 +77,7 @@ def place_loaded(
         elif offer is None or offer.omitted:
             placed.append(_unread(name, Omit(), tensor))
         else:
-            placed.append(_read(name, offer))
+            placed.append(_read(name, offer, tensor))
             _check_fit(offer, tensor, mismatches)
     for offer in by_name.values():
         if offer.omitted:
@@ -155,18 +159,24 @@ def _check_fit(offer: _Offer, tensor: ModelTensor, mismatches: Mismatches) -> No
         mismatches.misshapen.append(Misshapen(offer.source_name, stored, selected, tensor, converts))
 
 
-def _read(name: str, offer: _Offer) -> PlacedTensor:
+def _read(name: str, offer: _Offer, tensor: ModelTensor) -> PlacedTensor:
     return PlacedTensor(
         name=name,
         placement=offer.placement,
         info=TensorInfo(dtype=offer.stored.dtype, shape=offer.stored.shape),
         source_name=offer.source_name,
         stored=offer.stored,
+        held=Region.whole(tensor.shape),
     )
 
 
 def _unread(name: str, placement: Placement, info: TensorInfo) -> PlacedTensor:
-    return PlacedTensor(name=name, placement=placement, info=TensorInfo(dtype=info.dtype, shape=info.shape))
+    return PlacedTensor(
+        name=name,
+        placement=placement,
+        info=TensorInfo(dtype=info.dtype, shape=info.shape),
+        held=Region.whole(info.shape) if isinstance(info, ModelTensor) else None,
+    )
 
 
 def _matches_nothing(

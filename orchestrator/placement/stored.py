@@ -53,6 +53,7 @@ class ModelTensor(TensorInfo):
 
     names: tuple[str, ...]
     trainable: bool
+    is_buffer: bool = False
 
 
 class Piece(Value):

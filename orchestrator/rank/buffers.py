@@ -33,6 +33,9 @@ class Buffers:
             if not torch.equal(live, marked)
         }
 
+    def blank(self, name: str) -> torch.Tensor:
+        return torch.empty_like(self._marked[name])
+
     def rewind(self) -> None:
         self.apply(self._marked)
 
@@ -43,7 +46,7 @@ class Buffers:
                 home = self._homes[name]
                 if live is not home:  # What a module assigned may be a view of a weight, or of the batch.
                     setattr(*self._places[name], home)
-                home.detach().copy_(values[name])
+                home.data.copy_(values[name])  # Unseen by autograd: a pipeline's backward is still due.
 
     def _pairs(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
         """A buffer that has changed shape is a cache, which its module keeps in step with other fields."""

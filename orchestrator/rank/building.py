@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 from torch.utils.data import IterableDataset
@@ -18,7 +19,7 @@ from orchestrator.runs.records import Platform
 from orchestrator.spec import Job
 
 _HOOKS = ("setup", "optimizer", "collate", "evaluate", "predict", "after_step", "extra_state", "export")
-_METHODS = ("model", "dataset", "loss", "sample_length", *_HOOKS)
+_METHODS = ("model", "dataset", "loss", "sample_length", "cuts", "initialize", *_HOOKS)
 
 
 @dataclass
@@ -68,6 +69,12 @@ def build(job: Job, kind: type[Recipe], rank: int, world_size: int) -> Ingredien
     if lazy := next((name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)), None):
         raise InputError(
             f"{lazy} is a lazy parameter with no shape yet. Run the model once inside model().",
+            setting="recipe",
+        )
+    if hollow := next((name for name, buffer in model.named_buffers() if buffer.is_meta), None):
+        raise InputError(
+            f"The buffer {hollow} is on the meta device, so its values are lost. Build the model under "
+            "orchestrator.meta_parameters(), which leaves buffers real.",
             setting="recipe",
         )
     model.train()  # A pretrained model arrives in eval mode.
@@ -120,7 +127,12 @@ def named_tensors(model: nn.Module) -> dict[tuple[str, ...], torch.Tensor]:
 
 def describe_tensors(model: nn.Module) -> tuple[ModelTensor, ...]:
     return tuple(
-        ModelTensor(**dict(info_of(tensor)), names=names, trainable=tensor.requires_grad)
+        ModelTensor(
+            **dict(info_of(tensor)),
+            names=names,
+            trainable=tensor.requires_grad,
+            is_buffer=not isinstance(tensor, nn.Parameter),
+        )
         for names, tensor in named_tensors(model).items()
     )
 
@@ -131,6 +143,12 @@ def describe_platform(device: torch.device) -> Platform:
     else:
         processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return Platform(processor=processor, threads=torch.get_num_threads(), torch=str(torch.__version__))
+
+
+def device_bytes(job: Job, device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory * min(job.resources.gpus, 1))
+    return psutil.virtual_memory().total
 
 
 def _device(job: Job) -> torch.device:

@@ -11,6 +11,7 @@ from pydantic import JsonValue
 from orchestrator.errors import InputError
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.evaluation import evaluate, run_over
+from orchestrator.rank.layouts.interface import Passes
 from orchestrator.rank.loader import Loader
 from orchestrator.rank.messages import Predicted, Task
 from orchestrator.rank.replica import Replica
@@ -20,11 +21,12 @@ _BATCHES_AHEAD = 16  # For each rank, of what the controller has written out.
 
 
 def run_errand(task: Task, replica: Replica, loader: Loader, attempt: Attempt) -> JsonValue:
+    passes = replica.layout.passes(replica, loader, attempt)
     match task.action:
         case "evaluate":
-            return dict(evaluate(task.split, replica, loader, attempt))
+            return dict(evaluate(task.split, replica, passes, loader, attempt))
         case "predict":
-            _predict(task.split, replica, loader, attempt)
+            _predict(task.split, replica, passes, loader, attempt)
         case "export":
             assert task.directory is not None
             with replica.in_eval_mode():
@@ -32,9 +34,10 @@ def run_errand(task: Task, replica: Replica, loader: Loader, attempt: Attempt) -
     return None
 
 
-def _predict(split: str, replica: Replica, loader: Loader, attempt: Attempt) -> None:
+def _predict(split: str, replica: Replica, passes: Passes, loader: Loader, attempt: Attempt) -> None:
     link, ahead = attempt.link, _BATCHES_AHEAD * attempt.group.size
-    with contextlib.closing(run_over(split, replica.recipe.predict, replica, loader, attempt)) as results:
+    results = run_over(split, replica.recipe.predict, replica, passes, loader, attempt, in_unison=True)
+    with contextlib.closing(results):
         for portion, result in results:
             alone = isinstance(replica.job.batching, NoBatching)
             outputs = [result] if alone else _per_sample(result, len(portion.indices))

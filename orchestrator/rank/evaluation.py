@@ -9,8 +9,8 @@ from typing import Any
 from orchestrator.checkpoint.manifest import BestScore
 from orchestrator.errors import InputError
 from orchestrator.rank.attempt import Attempt
-from orchestrator.rank.buffers import Buffers
 from orchestrator.rank.group import GroupBroken
+from orchestrator.rank.layouts.interface import Passes
 from orchestrator.rank.link import Superseded
 from orchestrator.rank.loader import Loader, Portion
 from orchestrator.rank.replica import Replica
@@ -21,51 +21,73 @@ from orchestrator.spec import Best
 
 
 def run_over(
-    split: str, method: Callable[[Any, Any], Any], replica: Replica, loader: Loader, attempt: Attempt
+    split: str,
+    method: Callable[[Any, Any], Any],
+    replica: Replica,
+    passes: Passes,
+    loader: Loader,
+    attempt: Attempt,
+    *,
+    in_unison: bool = False,
 ) -> Generator[tuple[Portion, Any], None, None]:
     """Yields what `method` makes of each of this rank's micro-batches. Close it, to leave eval mode."""
-    group, buffers = attempt.group, Buffers(replica.model)
-    numbered = islice(enumerate(loader.batcher(split).in_order()), group.rank, None, group.size)
-    portions: Iterator[Portion] = (
-        Portion(split, 0, replica.progress.step, number, indices, trains=False)
-        for number, indices in numbered
+    buffers, numbered = replica.buffers, enumerate(loader.batcher(split).in_order())
+    everyones = (Portion(split, 0, replica.progress.step, *each, trains=False) for each in numbered)
+    rounds: Iterator[list[tuple[Portion, bool]]] = (
+        [(portions[number], counts) for number, counts in passes.turns(len(portions), in_unison=in_unison)]
+        for portions in iter(lambda: list(islice(everyones, passes.round_size)), [])
     )
 
-    def forecast(first: Portion) -> Iterator[Portion]:
-        nonlocal portions
-        portions, ahead = tee(portions)
-        return chain([first], ahead)
+    def load(left: list[tuple[Portion, bool]]) -> Any:
+        def forecast() -> Iterator[Portion]:
+            nonlocal rounds
+            rounds, ahead = tee(rounds)
+            return (portion for portion, _ in chain(left, chain.from_iterable(ahead)))
+
+        return loader.load(left[0][0], forecast)
+
+    def run(portion: Portion, batch: Any) -> Any:
+        seed_streams(replica.job.seed, "pass", split, portion.number)
+        try:
+            with replica.autocast():
+                return method(replica.runner, batch)
+        finally:
+            buffers.rewind()
 
     attempt.link.progress(warm=False)
     buffers.mark()
     with replica.in_eval_mode():
-        while portion := next(portions, None):
-            batch = loader.load(portion, partial(forecast, portion))
-            seed_streams(replica.job.seed, "pass", split, portion.number)
-            try:
-                with replica.autocast():
-                    result = method(replica.runner, batch)
-            finally:
-                buffers.rewind()
-            yield portion, result
+        while (own := next(rounds, None)) is not None:
+            results = passes.forward(
+                (partial(run, portion), load(own[n:])) for n, (portion, _) in enumerate(own)
+            )
+            yield from (
+                (portion, result) for (portion, counts), result in zip(own, results, strict=False) if counts
+            )
             attempt.link.progress()
             attempt.link.check()
 
 
 def evaluate(
-    split: str, replica: Replica, loader: Loader, attempt: Attempt, salvage: Callable[[], None] = lambda: None
+    split: str,
+    replica: Replica,
+    passes: Passes,
+    loader: Loader,
+    attempt: Attempt,
+    salvage: Callable[[], None] = lambda: None,
 ) -> Row:
     """An error here spoils no state, so if any rank has one, all call `salvage` before it is raised."""
     own, samples = Means(), 0
     try:
         with contextlib.closing(
-            run_over(split, replica.recipe.evaluate, replica, loader, attempt)
+            run_over(split, replica.recipe.evaluate, replica, passes, loader, attempt)
         ) as results:
             for portion, result in results:
                 own.add(read_loss(result, len(portion.indices), "evaluate")[1])
                 samples += len(portion.indices)
                 attempt.reach("evaluate", replica.progress.step)
     except Exception:
+        passes.abandon()
         with contextlib.suppress(GroupBroken, Superseded):
             attempt.group.gather(None)
             salvage()

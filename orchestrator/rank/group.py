@@ -34,7 +34,8 @@ class Group:
         self._link = link
         self._slot_bytes = 1024
         self._work: Any = None
-        self._gloo: Any = self._form(_Board(link, signals, attempt)) if size > 1 else None
+        self.board = _Board(link, signals, attempt)  # Gloo holds only its C++ half.
+        self._gloo: Any = self._form(self.board) if size > 1 else None
 
     def close(self) -> None:
         """Closing the sockets frees any peer that waits for this rank."""
@@ -111,7 +112,6 @@ class Group:
 
         threading.Thread(target=connect, name="rendezvous", daemon=True).start()
         self._link.wait(formed.done, "waiting for peers")
-        self._board = board  # Gloo holds only its C++ half.
         return formed.result()
 
 

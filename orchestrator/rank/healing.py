@@ -18,6 +18,11 @@ Result = TypeVar("Result")
 
 
 def heal(replica: Replica, attempt: Attempt, store: Store, checkpoint: SaveId | None) -> Source:
+    if not replica.job.is_exact:  # It was built for this attempt, as was every other.
+        if checkpoint:
+            load_checkpoint(replica, attempt, store, checkpoint)
+        replica.is_current = True
+        return "checkpoint" if checkpoint else "first weights"
     progress = replica.progress
     places = attempt.group.gather([replica.is_current, progress.step, progress.evaluated_step])
     newest = max(places)
@@ -38,9 +43,12 @@ def heal(replica: Replica, attempt: Attempt, store: Store, checkpoint: SaveId | 
 
 def load_checkpoint(replica: Replica, attempt: Attempt, store: Store, checkpoint: SaveId) -> None:
     """Raises `Damaged`, with the replica untouched."""
-    reader, tensors = _despite_outage(partial(CheckpointReader, store, checkpoint), replica, attempt), {}
+    reader = _despite_outage(partial(CheckpointReader, store, checkpoint), replica, attempt)
+    own, tensors = replica.snapshot().tensors, {}
     for key in reader.manifest.tensors:
-        tensors[key] = _despite_outage(partial(replica.layout.read, reader, key), replica, attempt)
+        tensor = _despite_outage(partial(replica.layout.read, reader, key, own), replica, attempt)
+        if tensor is not None:
+            tensors[key] = tensor
         attempt.link.progress(warm=False)
     attempt.reach("heal", checkpoint.step)
     attempt.group.gather(None)  # If it is damaged for one rank, no other may go on from it.

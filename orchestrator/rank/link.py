@@ -11,6 +11,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Literal
 
 from orchestrator.rank.messages import (
@@ -66,6 +67,7 @@ class Link:
         self._closed = threading.Event()
         self._activity: tuple[Doing, float, bool] = ("idle", time.monotonic(), False)
         self._main = threading.get_ident()
+        self._is_waiting: Callable[[FrameType | None], bool] | None = None
         self._beater = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._beater.start()
         threading.Thread(target=self._listen, name="link", daemon=True).start()
@@ -103,6 +105,11 @@ class Link:
             self._news.wait_for(lambda: condition() or self._signals is not signals or self._ended, timeout_s)
         return condition()
 
+    def await_order(self, signals: Signals) -> None:
+        """For any thread but the main one: blocks until the order that has these signals is over."""
+        with self._news:
+            self._news.wait_for(lambda: self._signals is not signals or self._ended)
+
     def wake(self) -> None:
         with self._news:
             self._news.notify_all()
@@ -119,6 +126,15 @@ class Link:
             yield
         finally:
             self.progress(warm=warm)
+
+    @contextlib.contextmanager
+    def waiting_when(self, is_waiting: Callable[[FrameType | None], bool]) -> Iterator[None]:
+        """For code that waits for peers without saying so. The main thread's stack has to show it."""
+        self._is_waiting = is_waiting
+        try:
+            yield
+        finally:
+            self._is_waiting = None
 
     def _connect(self, purpose: str) -> socket.socket:
         ticket = self._ticket
@@ -181,7 +197,9 @@ class Link:
             while True:
                 if self._ticket.own_process:
                     faulthandler.dump_traceback_later(3 * every_s, repeat=True, file=pulse.fileno())
-                doing, since, warm = self._activity
+                (doing, since, warm), is_waiting = self._activity, self._is_waiting
+                if doing == "working" and is_waiting and is_waiting(sys._current_frames().get(self._main)):
+                    doing = "waiting for peers"
                 self.send(Beat(doing=doing, for_s=time.monotonic() - since, warm=warm))
                 if self._closed.wait(every_s):
                     return

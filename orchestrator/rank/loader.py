@@ -94,13 +94,13 @@ def move(value: Any, device: torch.device) -> Any:
     return _with_items(value, lambda item: move(item, device))
 
 
-def _own_copy(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
     """Unlike `deepcopy`, it copies a slice without the whole tensor behind it."""
     if callable(getattr(value, "clone", None)):  # Tensors and graphs.
         return value.clone()
     if isinstance(value, np.ndarray):
         return value.copy()
-    return _with_items(value, _own_copy) if isinstance(value, MutableMapping | list | tuple) else value
+    return _with_items(value, own_copy) if isinstance(value, MutableMapping | list | tuple) else value
 
 
 def _with_items(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -137,7 +137,7 @@ class _Kitchen(Dataset[Any]):
         samples = [self._sample(portion.split, portion.epoch, index) for index in portion.indices]
         if isinstance(job.batching, NoBatching):
             # A pass may change its batch in place, which must not reach this rank's dataset.
-            return _own_copy(samples[0])
+            return own_copy(samples[0])
         # Every evaluation draws the same numbers, so that they can be compared.
         seed_streams(job.seed, "collate", portion.split, portion.step * portion.trains, portion.number)
         with self._blaming_default("collate", "stack the samples", "a collate(samples) that pads them"):

@@ -14,6 +14,7 @@ from orchestrator.spec import Job
 from orchestrator.value import Value
 
 GREETING_BYTES = 96  # A connection opens with the token, the worker's number and its purpose, padded to this.
+RETRY_AFTER_S = 2.0  # For a save that failed.
 
 
 class Ticket(Value):
@@ -72,7 +73,7 @@ class Build(Message):
 class Prepare(Message):
     """Load the first weights, make the optimizers, and answer `Ready`."""
 
-    plan: RankPlan
+    plan: RankPlan | None  # None puts all that off until an attempt brings one.
     horizon: int
     schedule_changed: bool = False  # On purpose, so the saved records do not describe it.
 
@@ -85,10 +86,11 @@ class Train(Message):
     rank: int
     world_size: int
     checkpoint: SaveId | None  # The newest good one.
-    frozen: dict[str, str]  # The hashes of its frozen tensors.
+    frozen: dict[str, str]  # The hashes of its frozen pieces.
     faults: tuple[Fault, ...]
     trace_weights: bool
     only_to_save: bool  # And then to pause, with no step taken.
+    plan: RankPlan | None = None  # In torch's layouts, a rank's part is new with each attempt.
 
 
 class Task(Value):
@@ -105,6 +107,7 @@ class Errand(Message):
     attempt: int
     rank: int
     world_size: int
+    plan: RankPlan | None = None
 
 
 class Execute(Message):
@@ -134,6 +137,7 @@ class Settled(Message):
     """The save in flight is committed, or given up."""
 
     step: int
+    is_committed: bool
     frozen: dict[str, str]
 
 
@@ -171,6 +175,7 @@ class Printed(Message):
 class Built(Message):
     inventory: Inventory
     platform: Platform
+    device_bytes: int
     caveats: tuple[str, ...]
 
 

@@ -95,9 +95,8 @@ class Optimizers:
             for group, first, changed in zip(optimizer.param_groups, firsts, state["changed"], strict=False):
                 group.update(copy.deepcopy(first) | changed)
             for group in state["added"]:
-                optimizer.add_param_group(
-                    group | {"params": [self._parameters[name] for name in group["params"]]}
-                )
+                own = [self._parameters[name] for name in group["params"] if name in self._parameters]
+                optimizer.add_param_group(group | {"params": own})
             names = map(self._name, _parameters_of(optimizer))
             by_index = {
                 index: state["state"][name] for index, name in enumerate(names) if name in state["state"]
@@ -130,6 +129,8 @@ def _make(ingredients: Ingredients) -> list[Optimizer]:
         arguments = job.optimizer.arguments()
         if job.schedule:
             arguments.pop("lr", None)
+        if job.parallel.tensor > 1:  # On a GPU, torch would batch split tensors with whole ones, and fail.
+            arguments["foreach"] = False
         # Frozen parameters too: they cost nothing until the recipe unfreezes them.
         return [_KINDS[job.optimizer.kind](model.parameters(), **arguments)]
     optimizers: list[Any] = list(made) if isinstance(made, list | tuple) else [made]

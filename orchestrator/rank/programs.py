@@ -1,6 +1,8 @@
 """Carries out a worker's orders, one after another."""
 
 import contextlib
+import gc
+import importlib
 import os
 from collections.abc import Iterator
 
@@ -8,13 +10,15 @@ import torch
 
 from orchestrator.checkpoint.manifest import Damaged
 from orchestrator.errors import InputError
-from orchestrator.planning import Inventory
+from orchestrator.planning import Inventory, RankPlan
 from orchestrator.rank.attempt import Attempt
-from orchestrator.rank.building import Ingredients, build, describe_platform, describe_tensors
+from orchestrator.rank.building import Ingredients, build, describe_platform, describe_tensors, device_bytes
+from orchestrator.rank.cuts import find_cuts
 from orchestrator.rank.errands import run_errand
 from orchestrator.rank.group import Group, GroupBroken
 from orchestrator.rank.healing import load_checkpoint
-from orchestrator.rank.layout import Replicated, shapes_vary
+from orchestrator.rank.layouts.interface import Layout
+from orchestrator.rank.layouts.replicated import Replicated, shapes_vary
 from orchestrator.rank.link import Link, Signals, Superseded
 from orchestrator.rank.loader import Loader
 from orchestrator.rank.messages import (
@@ -41,6 +45,7 @@ class Programs:
         self._link = link
         self._build = order
         self._code = code
+        self._is_cut = False
         self._trainer: Trainer | None = None
         self.attempt = 0
 
@@ -51,46 +56,51 @@ class Programs:
         return replica.progress.step if replica and replica.is_current else None
 
     def run(self) -> None:
-        order = self._build
-        with _torch_configured(order.job):
-            ingredients = build(order.job, self._code.recipe_class(), order.rank, order.world_size)
-            with contextlib.closing(Loader(ingredients, order.splits)) as loader:
-                self._serve(ingredients, loader)
+        link, order = self._link, self._build
+        with _torch_configured(order.job), contextlib.ExitStack() as self._closing:
+            self._recipe_class = self._code.recipe_class()
+            self._make(order.rank, order.world_size)
+            link.send(_describe(self._ingredients, self._loader))
+            while next_order := link.next_order():
+                link.progress(warm=False)
+                match next_order:
+                    case Prepare() as preparation, _:
+                        self._preparation = preparation
+                        if preparation.plan:
+                            self._prepare(Replicated(), preparation.plan)
+                        else:  # Imported now, so that no peer waits for it.
+                            importlib.import_module("orchestrator.rank.layouts.meshed")
+                        link.send(Ready())
+                    case Train() | Errand() as task, signals:
+                        self._take_part(task, signals)
 
-    def _serve(self, ingredients: Ingredients, loader: Loader) -> None:
-        link, batcher = self._link, loader.batcher("train")
-        link.send(
-            _describe(ingredients, batcher.steps_per_epoch() if len(ingredients.datasets["train"]) else 0)
-        )
-        while next_order := link.next_order():
-            order, signals = next_order
-            link.progress(warm=False)
-            if isinstance(order, Prepare):
-                assert self._build.witness is not None
-                replica = Replica(ingredients, Replicated(), batcher, order)
-                store = open_store(self._build.witness.run)
-                self._trainer = Trainer(replica, loader, store, link, "eval" in ingredients.datasets)
-                link.send(Ready())
-            elif isinstance(order, Train | Errand):
-                self._take_part(order, signals, ingredients)
+    def _make(self, rank: int, world_size: int) -> None:
+        self._closing.close()
+        self._ingredients = build(self._build.job, self._recipe_class, rank, world_size)
+        self._loader = Loader(self._ingredients, self._build.splits)
+        self._closing.callback(self._loader.close)
 
-    def _take_part(self, order: Train | Errand, signals: Signals, ingredients: Ingredients) -> None:
-        link, trainer, context = self._link, self._trainer, ingredients.recipe.context
-        assert trainer is not None
-        self.attempt, context.rank, context.world_size = order.attempt, order.rank, order.world_size
+    def _prepare(self, layout: Layout, plan: RankPlan) -> None:
+        ingredients, witness = self._ingredients, self._build.witness
+        assert witness is not None
+        order = self._preparation.model_copy(update={"plan": plan})
+        replica = Replica(ingredients, layout, self._loader.batcher("train"), order)
+        store, evaluates = open_store(witness.run), "eval" in ingredients.datasets
+        self._trainer = Trainer(replica, self._loader, store, self._link, evaluates)
+
+    def _take_part(self, order: Train | Errand, signals: Signals) -> None:
+        link, self.attempt = self._link, order.attempt
         try:
-            with contextlib.closing(
-                Group(link, signals, order.attempt, order.rank, order.world_size)
-            ) as group:
-                if isinstance(order, Train):
-                    Loop(trainer, Attempt(link, group, list(order.faults)), order, signals).run()
-                else:
-                    attempt = Attempt(link, group)
-                    _require_split(order.task, ingredients)
-                    load_checkpoint(trainer.replica, attempt, trainer.store, order.checkpoint)
-                    link.send(
-                        Finished(result=run_errand(order.task, trainer.replica, trainer.loader, attempt))
-                    )
+            with contextlib.ExitStack() as stack:
+                if order.plan:
+                    self._start_afresh(order)
+                context = self._ingredients.recipe.context
+                context.rank, context.world_size = order.rank, order.world_size
+                group = Group(link, signals, order.attempt, order.rank, order.world_size)
+                stack.callback(group.close)
+                if order.plan:
+                    stack.enter_context(self._on_mesh(order.plan, order, signals, group))
+                self._carry_out(order, signals, group)
                 # Gloo takes a closed socket for an error, even in a slower peer that has all it needs.
                 link.wait(lambda: False)
         except Superseded:
@@ -101,22 +111,63 @@ class Programs:
             assert order.checkpoint is not None
             link.send(Unreadable(attempt=order.attempt, checkpoint=order.checkpoint, reason=str(error)))
 
+    def _start_afresh(self, order: Train | Errand) -> None:
+        """A model that torch has cut serves one mesh, and the recipe may hold on to parts of it."""
+        if self._is_cut:
+            self._trainer, self._is_cut = None, False
+            del self._ingredients, self._loader
+            self._closing.close()
+            gc.collect()
+            self._make(order.rank, order.world_size)
 
-def _describe(ingredients: Ingredients, steps_per_epoch: int) -> Built:
+    @contextlib.contextmanager
+    def _on_mesh(
+        self, plan: RankPlan, order: Train | Errand, signals: Signals, group: Group
+    ) -> Iterator[None]:
+        from orchestrator.rank.layouts.meshed import Meshed
+        from orchestrator.rank.layouts.world import World
+
+        is_seen = order.checkpoint is None or "setup" in self._ingredients.hooks
+        world = World(plan, self._ingredients.device)
+        with world.joined(self._link, signals, group):
+            self._is_cut = True
+            self._prepare(Meshed(world, with_first_weights=is_seen), plan)
+            yield
+
+    def _carry_out(self, order: Train | Errand, signals: Signals, group: Group) -> None:
+        link, trainer = self._link, self._trainer
+        assert trainer is not None
+        if isinstance(order, Train):
+            Loop(trainer, Attempt(link, group, list(order.faults)), order, signals).run()
+        else:
+            attempt = Attempt(link, group)
+            _require_split(order.task, self._ingredients)
+            load_checkpoint(trainer.replica, attempt, trainer.store, order.checkpoint)
+            link.send(Finished(result=run_errand(order.task, trainer.replica, trainer.loader, attempt)))
+
+
+def _describe(ingredients: Ingredients, loader: Loader) -> Built:
+    job, model, device = ingredients.job, ingredients.model, ingredients.device
     lengths = {split: len(dataset) for split, dataset in ingredients.datasets.items()}
     inventory = Inventory(
-        tensors=describe_tensors(ingredients.model),
+        tensors=describe_tensors(model),
         train_length=lengths["train"],
         eval_length=lengths.get("eval"),
-        steps_per_epoch=steps_per_epoch,
+        steps_per_epoch=loader.batcher("train").steps_per_epoch() if lengths["train"] else 0,
         hooks=ingredients.hooks,
+        cuts=find_cuts(model, ingredients.recipe.cuts(model), job),
     )
     caveats = []
-    if ingredients.job.compile and shapes_vary(ingredients):
+    if job.compile and shapes_vary(ingredients):
         caveats.append(
             "with batches of varying shape, compile tunes its kernels to the first that a rank sees"
         )
-    return Built(inventory=inventory, platform=describe_platform(ingredients.device), caveats=tuple(caveats))
+    return Built(
+        inventory=inventory,
+        platform=describe_platform(device),
+        device_bytes=device_bytes(job, device),
+        caveats=tuple(caveats),
+    )
 
 
 def _require_split(task: Task, ingredients: Ingredients) -> None:

@@ -1,6 +1,7 @@
 """A rank's training state, and the one snapshot of it that checkpoints and healing share."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,15 +13,18 @@ from orchestrator.batching import Batcher
 from orchestrator.checkpoint.manifest import Progress, State
 from orchestrator.checkpoint.tree import Flattener, unflatten
 from orchestrator.errors import InputError
-from orchestrator.rank.buffers import is_writable
-from orchestrator.rank.building import Ingredients, refuse_hidden, widen
-from orchestrator.rank.layout import Layout
+from orchestrator.rank.buffers import Buffers, is_writable
+from orchestrator.rank.building import Ingredients, refuse_hidden
+from orchestrator.rank.layouts.interface import Layout
+from orchestrator.rank.loader import Portion
 from orchestrator.rank.messages import Prepare
 from orchestrator.rank.optimizers import Optimizers
+from orchestrator.rank.scores import Score, read_loss
 from orchestrator.rank.seeding import seed_streams
 from orchestrator.schedules import LrSchedule
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_ELSEWHERE = object()  # Stands for a tensor that another stage holds.
 
 
 @dataclass(frozen=True)
@@ -44,19 +48,30 @@ class Replica:
         self._progress = Progress(position=batcher.start())
         self.is_current = False  # Whether it has held the run's state, and not only the first weights.
 
+        assert order.plan is not None
         layout.place(ingredients, order.plan)
         seed_streams(self.job.seed, "setup")
         _set_up(self.recipe.setup, self.model)
         refuse_hidden(self.recipe, done=("model", "dataset"))
-        widen(self.model, self.job)
+        self.runner = layout.wrap(ingredients)  # What `loss` is given.
+        self.buffers = Buffers(self.model)
         self.parameters = dict(self.model.named_parameters())
         self.optimizers = Optimizers(ingredients, self.parameters)
-        self.runner = layout.wrap(ingredients)  # What `loss` is given.
         self.snapshot()  # State that cannot be saved is refused now, not after an hour of training.
 
     @property
     def progress(self) -> Progress:
         return self._progress
+
+    @property
+    def loss_scale(self) -> float:
+        return self.progress.loss_scale.scale if self.job.precision == "fp16" else 1.0
+
+    def loss(self, portion: Portion, batch: Any, stage: int = 0) -> tuple[torch.Tensor, Score]:
+        """Each stage has a stream of its own, or its blocks would draw the dropout of the first stage's."""
+        seed_streams(self.job.seed, "pass", portion.step, portion.number, *([stage] if stage else []))
+        with self.autocast():
+            return read_loss(self.recipe.loss(self.runner, batch), len(portion.indices), "loss")
 
     def advance(self, **changes: Any) -> None:
         self._progress = self._progress.model_copy(update=changes)
@@ -92,7 +107,7 @@ class Replica:
 
     def snapshot(self) -> Snapshot:
         flat = Flattener()
-        weights = self.model.state_dict()
+        weights = self.model.state_dict(keep_vars=True)
         unlisted = {
             name: buffer
             for name, buffer in self.model.named_buffers()
@@ -140,9 +155,11 @@ class Replica:
             )
         tensors = {key: tensor.to(self.device) if key.startswith("extra_state/") else tensor
                    for key, tensor in snapshot.tensors.items()}  # fmt: skip
-        parts = {part: unflatten(value, tensors) for part, value in tree.items()}
+        parts = {
+            part: unflatten(value, defaultdict(lambda: _ELSEWHERE, tensors)) for part, value in tree.items()
+        }
         frozen, in_eval_mode = set(parts["frozen"]), set(parts["eval_mode"])
-        self._load_model(parts["model"], parts["buffers"])
+        self._load_model(_held(parts["model"]), _held(parts["buffers"]))
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(name not in frozen)
         for name, module in self.model.named_modules():
@@ -156,7 +173,7 @@ class Replica:
     @torch.no_grad()
     def _load_model(self, weights: Mapping[str, Any], unlisted: Mapping[str, torch.Tensor]) -> None:
         for name, parameter in self.parameters.items():
-            if name in weights:  # One that was unfrozen on the way has been widened.
+            if name in weights and weights[name].dtype != parameter.dtype:  # Unfrozen, and so widened.
                 parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, weights[name].dtype))
         own = self.model.state_dict()  # For the modules' version numbers, which ride along on it.
         own.clear()
@@ -186,6 +203,10 @@ class Replica:
         return extra
 
 
+def _held(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not _ELSEWHERE}
+
+
 def _set_up(setup: Callable[[Any], object], model: nn.Module) -> None:
     if isinstance(result := setup(model), nn.Module) and result is not model:
         raise InputError(
@@ -193,7 +214,3 @@ def _set_up(setup: Callable[[Any], object], model: nn.Module) -> None:
             "Change the model in place, or wrap it in model().",
             setting="recipe",
         )
-
-
-def trainable(parameters: Mapping[str, nn.Parameter]) -> list[nn.Parameter]:
-    return [parameter for parameter in parameters.values() if parameter.requires_grad]

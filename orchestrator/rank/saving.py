@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from orchestrator.checkpoint.manifest import FileRecord, Part, SaveId, digest
-from orchestrator.checkpoint.tensors import as_bytes, info_of
-from orchestrator.checkpoint.writing import write_file
+from orchestrator.checkpoint.manifest import FileRecord, Part, SaveId, digest, piece_name
+from orchestrator.checkpoint.tensors import as_bytes, info_of, local
+from orchestrator.checkpoint.writing import Content, write_file
 from orchestrator.placement import StoredTensor
 from orchestrator.rank.attempt import Attempt
+from orchestrator.rank.layouts.interface import Share
 from orchestrator.rank.link import Link, Superseded
 from orchestrator.rank.messages import Saved
 from orchestrator.rank.replica import Replica, Snapshot
@@ -22,7 +23,7 @@ class _Staged:
     id: SaveId
     rank: int
     snapshot: Snapshot
-    own: list[str]  # This rank's share.
+    shares: Mapping[str, Share]
     copies: Mapping[str, torch.Tensor]
     patience_s: float
 
@@ -46,18 +47,20 @@ class Saver:
         )  # An earlier attempt's write may still be reading the buffers.
         self.last_begun = save.step
         snapshot, rank = self._replica.snapshot(), attempt.group.rank
-        writers = self._replica.layout.writers(snapshot.tensors, attempt.group.size)
-        own = [key for key in snapshot.tensors if writers[key] == rank]
+        shares = self._replica.layout.shares(snapshot.tensors, attempt.group)
         kept, self._copies = self._copies, {}
-        for key, tensor in snapshot.tensors.items():
+        for key, (region, writes) in shares.items():
+            tensor = local(snapshot.tensors[key])
             if key in snapshot.frozen:
-                needed = writers[key] == rank and digest(as_bytes(tensor.cpu())) != frozen_hashes.get(key)
+                needed = writes and digest(as_bytes(tensor.cpu())) != frozen_hashes.get(
+                    piece_name(key, region)
+                )
             else:
-                needed = writers[key] == rank or _is_compared(key)
+                needed = writes or _is_compared(key)
             if needed:
                 self._copies[key] = _copy(tensor, kept.pop(key, None))
         attempt.reach("stage", save.step)
-        staged = _Staged(save, rank, snapshot, own, self._copies, self._patience_s(save.step))
+        staged = _Staged(save, rank, snapshot, shares, self._copies, self._patience_s(save.step))
         self._copies = {key: copy for key, copy in self._copies.items() if key not in snapshot.frozen}
         self._writing = True
         threading.Thread(target=self._write, args=(staged, attempt), name="save", daemon=True).start()
@@ -92,32 +95,41 @@ class Saver:
             raise
 
     def _write_part(self, staged: _Staged, attempt: Attempt) -> Part:
-        snapshot, copies = staged.snapshot, staged.copies
+        snapshot, shares, copies = staged.snapshot, staged.shares, staged.copies
+        own = [key for key, share in shares.items() if share.writes]
         hashes = {key: digest(as_bytes(copy)) for key, copy in copies.items()}
         tensors: dict[str, StoredTensor] = {}
         files: dict[str, FileRecord] = {}
         attempt.reach("write", staged.id.step)
         for frozen in (False, True):
-            keys = [key for key in staged.own if key in copies and (key in snapshot.frozen) == frozen]
+            keys = [key for key in own if key in copies and (key in snapshot.frozen) == frozen]
             if keys:
                 file = staged.id.file(staged.rank, frozen=frozen)
-                contents = {key: (info_of(copies[key]), as_bytes(copies[key])) for key in keys}
-                stored, files[file] = write_file(self._store, file, contents, hashes)
+                contents = {
+                    key: Content(
+                        info_of(snapshot.tensors[key]), shares[key].region, as_bytes(copies[key]), hashes[key]
+                    )
+                    for key in keys
+                }
+                stored, files[file] = write_file(self._store, file, contents)
                 tensors |= stored
         attempt.reach("written", staged.id.step)
-        replica = {key: hashes[key] for key in copies if _is_compared(key) and key not in snapshot.frozen}
+        replica = {
+            piece_name(key, shares[key].region): hashes[key]
+            for key in copies
+            if _is_compared(key) and key not in snapshot.frozen
+        }
         replica["extra_state"] = digest(repr(snapshot.state.tree["extra_state"]).encode())
         return Part(
             id=staged.id,
             rank=staged.rank,
-            state=snapshot.state if staged.rank == 0 else None,
+            state=snapshot.state if staged.rank == 0 or self._replica.layout.describes_state else None,
             tensors=tensors,
-            frozen=tuple(key for key in staged.own if key in snapshot.frozen),
+            frozen=tuple(key for key in own if key in snapshot.frozen),
+            unchanged={key: shares[key].region for key in own if key not in copies},
             files=files,
             replica=replica,
-            non_finite=tuple(
-                key for key in staged.own if key in snapshot.trainable and not _finite(copies[key])
-            ),
+            non_finite=tuple(key for key in own if key in snapshot.trainable and not _finite(copies[key])),
         )
 
 

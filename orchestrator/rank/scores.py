@@ -2,16 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
 
-from orchestrator.errors import InputError
+from orchestrator.batching import Draw
+from orchestrator.errors import InputError, RunError
 from orchestrator.recipe import Loss
 
 _OUR_NAMES = ("step", "loss", "lr")
+NO_HARM = "No update was made from it, and no checkpoint is spoiled. Check those samples, or lower the LR."
 
 
 class Score(NamedTuple):
@@ -32,6 +34,27 @@ def read_loss(result: object, samples: int, method: str) -> tuple[torch.Tensor, 
             )
         values[str(name)] = _number(value, f"The metric {name} from {method}()")
     return loss.mean, Score(weight, values)
+
+
+def refuse_detached(mean: object, step: int, more: str) -> None:
+    if not getattr(mean, "requires_grad", False):
+        raise InputError(
+            f"At step {step} the loss depends on no trainable parameter. Return it without detach() or "
+            f"item(){more}.",
+            setting="recipe",
+        )
+
+
+def refuse_non_finite_loss(scores: Sequence[Score], draw: Draw, step: int, hint: str = "") -> None:
+    for score, indices in zip(scores, draw.micro_batches, strict=True):
+        if score.weight and not math.isfinite(loss := score.values["loss"]):
+            problem = f"The loss is {loss} at step {step}, on {name_samples(indices)}."
+            raise RunError(f"{problem} {NO_HARM} {hint}".rstrip())
+
+
+def name_samples(indices: Sequence[int]) -> str:
+    more = f" and {len(indices) - 64} more" if len(indices) > 64 else ""
+    return f"sample{'s' * (len(indices) > 1)} {', '.join(map(str, indices[:64]))}{more}"
 
 
 def _number(value: Any, what: str) -> float:

@@ -1,10 +1,11 @@
 """The training loop."""
 
 import contextlib
+import time
 from collections import deque
 
 from orchestrator.checkpoint.manifest import SaveId, digest
-from orchestrator.checkpoint.tensors import as_bytes
+from orchestrator.checkpoint.tensors import as_bytes, local
 from orchestrator.errors import InputError
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.building import named_tensors
@@ -13,7 +14,7 @@ from orchestrator.rank.group import GroupBroken
 from orchestrator.rank.healing import heal
 from orchestrator.rank.link import Link, Signals, Superseded
 from orchestrator.rank.loader import Loader
-from orchestrator.rank.messages import Measured, Paused, Started, Train
+from orchestrator.rank.messages import RETRY_AFTER_S, Measured, Paused, Started, Train
 from orchestrator.rank.replica import Replica
 from orchestrator.rank.saving import Saver
 from orchestrator.rank.step import Stepper
@@ -48,6 +49,8 @@ class Loop:
         self._saved_step = order.checkpoint.step if order.checkpoint else 0
         self._frozen_hashes = order.frozen
         self._in_flight: int | None = None
+        self._is_durable = True  # Whether the last save was committed.
+        self._passes = self._replica.layout.passes(self._replica, trainer.loader, attempt)
 
     def run(self) -> None:
         try:
@@ -62,19 +65,25 @@ class Loop:
     def _train(self) -> None:
         replica, attempt, signals = self._replica, self._attempt, self._signals
         save, pause = self._join() or self._order.only_to_save, self._order.only_to_save
-        stepper = Stepper(replica, self._trainer.loader, attempt)
+        stepper = Stepper(replica, self._passes, attempt)
         while True:
             evaluated = self._evaluate_if_due()
             for fault in attempt.reach("between", replica.progress.step):
                 save, pause = save or fault.action == "stop", pause or fault.pauses
             ending = self._ending()
-            self._save_if_due(asked=save or bool(ending), again=evaluated)
+            self._save_if_due(
+                asked=save or bool(ending) or (pause and not self._job.is_exact), again=evaluated
+            )
             if ending or pause:
                 break
             draw = replica.batcher.draw(replica.progress.position)
             self._report(stepper.step(draw, signals.take_requests))
             save, pause = stepper.word
         self._await_commit()
+        while not (self._job.is_exact or self._is_durable):  # The state ends with the attempt.
+            time.sleep(RETRY_AFTER_S)
+            self._begin_save()
+            self._await_commit()
         attempt.link.send(Paused(attempt=self._order.attempt, step=replica.progress.step, finished=ending))
 
     def _join(self) -> bool:
@@ -121,7 +130,7 @@ class Loop:
             return False
         if not (self._is_due(job.evaluate.every) or self._ending()):
             return False
-        row = evaluate("eval", replica, self._trainer.loader, self._attempt, self._save_now)
+        row = evaluate("eval", replica, self._passes, self._trainer.loader, self._attempt, self._save_now)
         try:
             best = judge(row, job.checkpoint.best or Best.model_validate({}), progress.best, progress.step)
         except InputError:
@@ -140,11 +149,15 @@ class Loop:
         only_now = is_best or progress.step in policy.keep_steps
         if (progress.step > self._saved_step or again) and (asked or only_now or self._is_due(policy.every)):
             self._await_commit()
-            save = SaveId(progress.step, self._order.owner, self._order.attempt)
-            self._trainer.saver.begin(save, self._frozen_hashes, self._attempt)
-            self._saved_step = self._in_flight = progress.step
+            self._begin_save()
             if only_now:  # No later save could stand in for it, so the state stays until it is safe.
                 self._await_commit()
+
+    def _begin_save(self) -> None:
+        save = SaveId(self._replica.progress.step, self._order.owner, self._order.attempt)
+        self._signals.settled = None
+        self._trainer.saver.begin(save, self._frozen_hashes, self._attempt)
+        self._saved_step = self._in_flight = save.step
 
     def _save_now(self) -> None:
         self._save_if_due(asked=True, again=False)
@@ -156,13 +169,14 @@ class Loop:
             self._attempt.link.wait(lambda: signals.settled and signals.settled.step == step)
             assert signals.settled is not None
             self._frozen_hashes, self._in_flight = signals.settled.frozen, None
+            self._is_durable = signals.settled.is_committed
 
     def _report(self, row: Row) -> None:
         link, unrecorded = self._attempt.link, self._trainer.unrecorded
         weights = None
         if self._order.trace_weights:
             tensors = named_tensors(self._replica.model)
-            weights = {names[0]: digest(as_bytes(tensor.cpu())) for names, tensor in tensors.items()}
+            weights = {names[0]: digest(as_bytes(local(tensor).cpu())) for names, tensor in tensors.items()}
         unrecorded.append(Measured(attempt=self._order.attempt, row=row, weights=weights))
         if self._attempt.group.rank == 0:
             link.send(unrecorded[-1])

@@ -3,6 +3,7 @@
 import bdb
 import contextlib
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Iterator
@@ -81,7 +82,11 @@ def _describe(error: BaseException, job: Job) -> Failed:
 
 
 def _is_machinery(filename: str) -> bool:
-    return Path(filename).is_relative_to(_PACKAGE) or filename.startswith("<frozen importlib")
+    """torch's own layouts stand between our frames and the recipe's."""
+    torch = getattr(sys.modules.get("torch"), "__path__", ())
+    return filename.startswith("<frozen importlib") or any(
+        map(Path(filename).is_relative_to, (_PACKAGE, *torch))
+    )
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

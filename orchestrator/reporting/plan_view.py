@@ -1,14 +1,14 @@
 """A plan on one screen: equal ranks are shown once, and so are repeated layers."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.placement import Omit, PlacedTensor, Selection, split_layer
-from orchestrator.planning import Plan, RankPlan
+from orchestrator.placement import Coordinates, Omit, PlacedTensor, Selection, WeightLocation, split_layer
+from orchestrator.planning import Plan, RankPlan, describe_layout, spell_bytes
 from orchestrator.spec import (
     AdaptiveBatching,
     DynamicBatching,
@@ -20,6 +20,7 @@ from orchestrator.spec import (
 
 _BARS = "▁▂▃▄▅▆▇█"
 _COLOURS = {"materialize": "green", "omit": "dim", "selection": "cyan"}
+_BUILT = "built by the recipe; nothing is read"
 
 
 def render_plan(plan: Plan) -> RenderableType:
@@ -34,11 +35,19 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
     steps = "about " * plan.steps_are_estimated + _count(plan.steps, "step")
     yield _text(f"{job.name}: {steps} on {ranks} ({job.backend}, {job.precision})", "bold")
 
-    parts = map(plan.for_rank, range(job.ranks.max))
-    for _, equal in itertools.groupby(parts, key=lambda part: (part.resources, part.memory, part.tensors)):
-        first, *others = equal
-        title = f"Ranks {first.rank}-{others[-1].rank}, each" if others else f"Rank {first.rank}"
-        yield from (Text(), Text(title, "bold"), _rank_facts(first), Text(), _tensors(first.tensors))
+    part = plan.for_rank(0)
+    title = "Rank 0" if job.ranks.max == 1 else f"Ranks 0-{job.ranks.max - 1}, each"
+    if job.parallel.splits_model:
+        # The first rank of a stage has its largest shards.
+        parts = [plan.for_rank(rank) for rank in range(0, job.ranks.max, job.ranks.max // part.mesh.pipeline)]
+        facts = _facts(
+            ("Layout", describe_layout(job, job.ranks.max)),
+            ("Resources", f"{_resources(part.resources)} for each rank"),
+            ("Weights", f"from {_source(plan.source)}" if plan.source else _BUILT),
+        )
+        yield from (Text(), facts, Text(), _stages(parts), Text(), _spreads(plan))
+    else:
+        yield from (Text(), Text(title, "bold"), _rank_facts(part), Text(), _tensors(part.tensors))
 
     yield Text()
     yield _facts(("Data", _data(plan)), ("Batches", _batches(plan)), *_lr(plan))
@@ -49,21 +58,69 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
 
 def _rank_facts(part: RankPlan) -> Table:
     memory, source = part.memory, part.source
-    if source is None:
-        weights = "built by the recipe; nothing is read"
-    else:
-        revision = f"@{source.revision[:7]}" if source.revision else ""
-        weights = f"{_size(part.bytes_read)} read from {source.root}{revision}"
+    weights = f"{spell_bytes(part.bytes_read)} read from {_source(source)}" if source else _BUILT
     return _facts(
         ("Resources", _resources(part.resources)),
-        ("Memory", f"{_size(memory.total)}, and activations"),
+        ("Memory", f"{spell_bytes(memory.total)}, and activations"),
         (
             "",
-            f"weights {_size(memory.weights)}, gradients {_size(memory.gradients)}, "
-            f"optimizer {_size(memory.optimizer)}",
+            f"weights {spell_bytes(memory.weights)}, gradients {spell_bytes(memory.gradients)}, "
+            f"optimizer {spell_bytes(memory.optimizer)}",
         ),
         ("Weights", weights),
     )
+
+
+def _source(source: WeightLocation) -> str:
+    return source.root + (f"@{source.revision[:7]}" if source.revision else "")
+
+
+def _stages(parts: Sequence[RankPlan]) -> Table:
+    """The most that a rank needs, before activations. Stages that need the same share a row."""
+    titles = ("Weights", "Gradients", "Optimizer", "Gathered", "In all", "Reads")
+    table = _table(("Stage", "Ranks"), titles)
+    size = parts[0].mesh.data * parts[0].mesh.tensor
+    for (memory, reads), equal in itertools.groupby(parts, key=lambda part: (part.memory, part.bytes_read)):
+        stages = [part.coordinates.stage for part in equal]
+        amounts = (*dict(memory).values(), memory.total, reads)
+        ranks = range(stages[0] * size, (stages[-1] + 1) * size)
+        table.add_row(
+            _runs(stages), _runs(ranks), *(spell_bytes(nbytes) if nbytes else "-" for nbytes in amounts)
+        )
+    return table
+
+
+def _spreads(plan: Plan) -> Table:
+    """With the shape of the largest part that a rank holds."""
+    mesh, table = plan.for_rank(0).mesh, _table(("Tensor", "Shape", "A rank holds", "Stages"), ())
+    layers: dict[tuple[str, str, object], list[PlacedTensor]] = {}
+    for tensor in plan.tensors:
+        if tensor.held:
+            spread = plan.spreads[tensor.name]
+            held = spread.region(tensor.held.shape, mesh, Coordinates(spread.stages[0]))
+            holds = _shape(held.shape) if held and held != tensor.held else "all"
+            holds += ", unread" * isinstance(tensor.placement, Omit)
+            before, number, after = split_layer(tensor.name)
+            layers.setdefault((_shape(tensor.held.shape), holds, (before, bool(number), after)), []).append(
+                tensor
+            )
+    for (shape, holds, _), group in layers.items():
+        stages = sorted({stage for tensor in group for stage in plan.spreads[tensor.name].stages})
+        table.add_row(_text(_folded_name(group)), Text(shape), Text(holds), _runs(stages))
+    return table
+
+
+def _table(words: Sequence[str], numbers: Sequence[str]) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
+    for title in words:
+        table.add_column(title, overflow="fold")
+    for title in numbers:
+        table.add_column(title, justify="right", no_wrap=True)
+    return table
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return str(list(shape)).replace(" ", "")
 
 
 def _resources(resources: Resources) -> str:
@@ -72,7 +129,7 @@ def _resources(resources: Resources) -> str:
         _count(resources.torch_threads, "thread"),
         _count(resources.gpus, "GPU") if resources.gpus else None,
         resources.accelerator,
-        f"{_size(resources.memory)} of memory" if resources.memory else None,
+        f"{spell_bytes(resources.memory)} of memory" if resources.memory else None,
         *(f"{amount:g} {name}" for name, amount in resources.custom.items()),
     ]
     return ", ".join(filter(None, needs))
@@ -84,17 +141,14 @@ def _tensors(tensors: Sequence[PlacedTensor]) -> Table:
         before, number, after = split_layer(tensor.name)
         layers.setdefault((before, bool(number), after, tensor.info, tensor.placement), []).append(tensor)
 
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
-    for title in ("Tensor", "Shape", "Placement"):
-        table.add_column(title, overflow="fold")
-    table.add_column("Bytes", justify="right", no_wrap=True)
+    table = _table(("Tensor", "Shape", "Placement"), ("Bytes",))
     for group in layers.values():
         first = group[0]
         table.add_row(
             _text(_folded_name(group)),
             Text(str(first.info).replace(" ", "")),
             Text(_placement(first), _COLOURS[first.placement.placement]),
-            Text("-" if isinstance(first.placement, Omit) else _size(first.nbytes * len(group))),
+            Text("-" if isinstance(first.placement, Omit) else spell_bytes(first.nbytes * len(group))),
         )
     return table
 
@@ -104,11 +158,15 @@ def _folded_name(group: Sequence[PlacedTensor]) -> str:
         return group[0].name
     before, _, after = split_layer(group[0].name)
     numbers = sorted(int(split_layer(tensor.name)[1]) for tensor in group)
+    return f"{before}{{{_runs(numbers)}}}{after}"
+
+
+def _runs(numbers: Iterable[int]) -> str:
     runs = []
     for _, run in itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
         first, *others = (number for _, number in run)
         runs.append(f"{first}-{others[-1]}" if others else str(first))
-    return f"{before}{{{','.join(runs)}}}{after}"
+    return ",".join(runs)
 
 
 def _placement(tensor: PlacedTensor) -> str:
@@ -126,11 +184,12 @@ def _axis(taken: Sequence[int], size: int) -> str:
 
 
 def _data(plan: Plan) -> str:
-    held_out = "none" if plan.eval_length is None else f"{plan.eval_length:,}"
+    found = plan.inventory
+    held_out = "none" if found.eval_length is None else f"{found.eval_length:,}"
     about = "about " * isinstance(plan.job.batching, DynamicBatching | AdaptiveBatching)
     return (
-        f"{_count(plan.train_length, 'sample')} to train on, {held_out} to evaluate; "
-        f"{about}{_count(plan.steps_per_epoch, 'step')} an epoch"
+        f"{_count(found.train_length, 'sample')} to train on, {held_out} to evaluate; "
+        f"{about}{_count(found.steps_per_epoch, 'step')} an epoch"
     )
 
 
@@ -140,11 +199,11 @@ def _batches(plan: Plan) -> str:
         case NoBatching(size=size):
             step = f"{_count(size, 'sample')}, each passed alone"
         case FixedBatching(size=size):
-            step = f"{_count(size, 'sample')} in {_count(plan.most_ranks, 'split')}"
+            step = f"{_count(size, 'sample')} in {_count(plan.micro_batches, 'split')}"
         case MicroBatching(size=size, micro_size=micro_size):
             step = f"{_count(size, 'sample')}, {micro_size:,} at a time"
         case DynamicBatching(max_tokens=max_tokens):
-            step = f"{_count(plan.most_ranks, 'split')} of up to {_count(max_tokens, 'token')}"
+            step = f"{_count(plan.micro_batches, 'split')} of up to {_count(max_tokens, 'token')}"
         case AdaptiveBatching(size=size, max_size=max_size, micro_size=micro_size):
             step = f"{size:,} to {max_size:,} samples, {micro_size:,} at a time"
     return f"{batching.kind}: {step}; work for up to {_count(plan.most_ranks, 'rank')}"
@@ -180,9 +239,3 @@ def _text(words: str, style: str = "") -> Text:
 
 def _count(number: float, noun: str) -> str:
     return f"{number:,.15g} {noun}{'s' * (number != 1)}"
-
-
-def _size(nbytes: int) -> str:
-    units = ("B", "KiB", "MiB", "GiB", "TiB")
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, len(units) - 1)
-    return f"{nbytes / 1024**power:,.{min(power, 1)}f} {units[power]}"

@@ -46,6 +46,7 @@ class Status(Value):
     attempt: int = 0
     restarts: int = 0
     ranks: tuple[RankStatus, ...] = ()
+    layout: str | None = None  # Of the last attempt.
     most_ranks: int | None = None
     caveats: tuple[str, ...] = ()  # Why the weights may differ from those of an unbroken run.
     updated_at: float = 0.0

@@ -11,10 +11,11 @@ from orchestrator.spec.batching import (
 from orchestrator.spec.changes import Change, compare_jobs
 from orchestrator.spec.enums import MlBatchingKind, StepMarkerLocation, TrainingSchedulerBackend
 from orchestrator.spec.first_weights import InitFrom, Rule
-from orchestrator.spec.job import Data, Job, Parallel, Ranks, Recovery, Resources, Runtime
+from orchestrator.spec.job import MOST_RANKS, Data, Job, Ranks, Recovery, Resources, Runtime
 from orchestrator.spec.loading import JobFile, amend_job, load_job
 from orchestrator.spec.optimizer import Optimizer
 from orchestrator.spec.overrides import Overrides
+from orchestrator.spec.parallel import Parallel
 from orchestrator.spec.periodic import Best, Checkpointing, Evaluation, Interval
 from orchestrator.spec.records import LrSchedulerRecordItem
 from orchestrator.spec.schedule import (
@@ -28,6 +29,7 @@ from orchestrator.spec.schedule import (
 )
 
 __all__ = [
+    "MOST_RANKS",
     "AdaptiveBatching",
     "Batching",
     "Best",

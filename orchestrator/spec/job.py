@@ -13,6 +13,7 @@ from orchestrator.spec.batching import FixedBatching, WrittenBatching
 from orchestrator.spec.enums import StepMarkerLocation, TrainingSchedulerBackend
 from orchestrator.spec.first_weights import InitFrom
 from orchestrator.spec.optimizer import Optimizer
+from orchestrator.spec.parallel import Parallel, check_parallel, refuse_without_exact
 from orchestrator.spec.periodic import Checkpointing, Evaluation
 from orchestrator.spec.scalars import (
     Bytes,
@@ -86,12 +87,6 @@ class Resources(Section):
 
 class Data(Section):
     workers: Annotated[_PerRank, Field(ge=0)] = 0
-
-
-class Parallel(Section):
-    shard: Flag = False
-    tensor: Count = 1
-    pipeline: Count = 1
 
 
 class Runtime(Section):
@@ -242,6 +237,15 @@ class Job(Section):
     loggers: Any = Field(default=None, exclude=True, repr=False)
     profile: Any = Field(default=None, exclude=True, repr=False)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether each rank holds everything, so that the number of ranks changes no bit."""
+        return self.exact is not False and not self.parallel.splits_model
+
+    def on_one_rank(self) -> "Job":
+        """Any layout's checkpoint serves one rank that holds the whole model."""
+        return self.model_copy(update={"parallel": Parallel(), "exact": "auto"})
+
     @field_validator("*")
     @classmethod
     def _built(cls, value: Any, info: ValidationInfo) -> Any:
@@ -256,6 +260,20 @@ class Job(Section):
             raise ValueError(
                 "that is for recipes, and this job has a command, which does that itself. Remove one."
             )
+        return value
+
+    @field_validator("exact")
+    @classmethod
+    def _suits_ddp(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is False:
+            refuse_without_exact(info.data)
+        return value
+
+    @field_validator("parallel")
+    @classmethod
+    def _suits_the_job(cls, value: Parallel, info: ValidationInfo) -> Parallel:
+        if value.splits_model:
+            check_parallel(value, info.data)
         return value
 
     @field_validator("recovery")

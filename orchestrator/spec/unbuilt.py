@@ -5,9 +5,7 @@ from typing import Any
 
 # Setting: (whether a value asks for what is missing, the remedy).
 UNBUILT: dict[str, tuple[Callable[[Any], object], str]] = {
-    "exact": (lambda exact: exact is False, "Use auto or true."),
     "loggers": (bool, "Remove it; `orchestrator metrics` reads a run's metrics."),
-    "parallel": (lambda it: it != type(it)(), "Remove it; every rank holds the whole model."),
     "profile": (bool, "Remove it."),
     "step_marker": (lambda marker: "while-loop" in str(marker), "Use entry or none."),
 }

@@ -107,7 +107,7 @@ def test_the_plan_counts_the_buffers_that_a_rank_holds(lab, count, ranks):
     job = lab.job(batching={"kind": "none", "size": count}, ranks={"min": ranks[0], "max": ranks[1]}).job
     weight = ModelTensor(dtype="F32", shape=(200,), names=("w",), trainable=True)
     inventory = Inventory(tensors=(weight,), train_length=99, eval_length=9, steps_per_epoch=2, hooks=())
-    planned = make_plan(load_job(job).job, inventory, None, None).replica.memory.gradients
+    planned = make_plan(load_job(job).job, inventory, None, None).for_rank(0).memory.gradients
 
     steps = [torch.ones(length, 200) for length in range(count, 0, -1)]
     held = max(buffers for size in range(ranks[0], ranks[1] + 1) for _, buffers in reduce_steps(steps, size))

@@ -1,0 +1,15 @@
+# Each rank holds half of the layers. See docs/parallel.md.
+name: pipeline
+recipe: split.py:Split
+params: {model: HuggingFaceTB/SmolLM2-135M-Instruct, data: glossary.jsonl, max_length: 128}
+init_from: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+epochs: 2
+
+ranks: 2
+parallel: {pipeline: 2}
+
+batching: {kind: micro-batch, size: 8, micro_size: 2}
+optimizer: {kind: adamw, weight_decay: 0, clip_norm: 1.0}
+schedule: {kind: linear, initial_lr: 1e-4, final_lr: 0, warmup_steps: 2}
+evaluate: {every: 1 epoch}
+checkpoint: {every: 10m, keep: 1}

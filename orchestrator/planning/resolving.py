@@ -1,0 +1,159 @@
+"""Makes the plan, or says why the job cannot run."""
+
+from collections.abc import Iterator
+
+from orchestrator.batching import most_ranks
+from orchestrator.errors import InputError
+from orchestrator.placement import WeightSource, place_built, place_loaded, spread_model
+from orchestrator.planning.inventory import Inventory, Pins
+from orchestrator.planning.memory import check_fit
+from orchestrator.planning.plan import Plan
+from orchestrator.schedules import LrSchedule
+from orchestrator.spec import (
+    AdaptiveBatching,
+    DynamicBatching,
+    FixedBatching,
+    Job,
+    MicroBatching,
+    NoBatching,
+    Optimizer,
+)
+
+_CURVE_POINTS = 60
+_TORCH_DEFAULT_LR = 1e-3  # Of AdamW, Adam and SGD alike.
+
+
+def make_plan(
+    job: Job,
+    inventory: Inventory,
+    source: WeightSource | None,
+    pins: Pins | None,
+    device_bytes: int | None = None,
+) -> Plan:
+    """`pins` is None at first launch. Without a `source`, the plan reads no first weights."""
+    _check_data(job, inventory)
+    steps = job.steps or (job.epochs or 0) * inventory.steps_per_epoch
+    pins = pins or Pins(splits=job.ranks.max, horizon=steps)
+    schedule = None if job.schedule is None else LrSchedule(job.schedule, pins.horizon)
+    _check_ranks(job, pins)
+    _check_horizon(job, schedule)
+    _check_stages(job, inventory)
+    check_fit(job, inventory, pins, device_bytes)
+    if source is None:
+        tensors = place_built(inventory.tensors)
+    else:
+        rules = job.init_from.rules if job.init_from else ()
+        tensors = place_loaded(inventory.tensors, source.tensors, rules)
+    return Plan(
+        job=job,
+        inventory=inventory,
+        pins=pins,
+        steps=steps,
+        micro_batches=most_ranks(job.batching, pins.splits),
+        lr_curve=_lr_curve(job, inventory, schedule, steps),
+        notes=tuple(_notes(job, inventory, schedule, steps)),
+        source=None if source is None else source.location,
+        tensors=tensors,
+        spreads=spread_model(inventory.tensors, inventory.cuts, job.parallel),
+    )
+
+
+def _check_data(job: Job, inventory: Inventory) -> None:
+    if inventory.train_length == 0:
+        raise InputError(
+            'The recipe\'s dataset("train") is empty. Check the paths and filters that it uses.',
+            setting="recipe",
+        )
+    if inventory.steps_per_epoch == 0:
+        budget = "max_tokens" if isinstance(job.batching, DynamicBatching) else "size"
+        raise InputError(
+            f"batching.drop_last leaves no step, since {inventory.train_length:,} samples do not fill one. "
+            f"Lower batching.{budget}, or set batching.drop_last to false.",
+            setting="batching.drop_last",
+        )
+    if inventory.eval_length == 0:
+        raise InputError(
+            'The recipe\'s dataset("eval") is empty. Give it samples, or return None to skip evaluation.',
+            setting="recipe",
+        )
+    wanting_eval = {
+        "evaluate.patience": job.evaluate.patience,
+        "evaluate.every": job.evaluate.every,
+        "checkpoint.best": job.checkpoint.best,
+    }
+    given = [setting for setting, value in wanting_eval.items() if value is not None]
+    if given and inventory.eval_length is None:
+        raise InputError(
+            'There is nothing to evaluate: the recipe\'s dataset("eval") is None. '
+            f"Return a dataset from it, or remove {' and '.join(given)}.",
+            setting=given[0],
+        )
+
+
+def _check_ranks(job: Job, pins: Pins) -> None:
+    copy = job.parallel.ranks_per_copy
+    ranks, most = job.ranks.max // copy, most_ranks(job.batching, pins.splits)
+    if ranks <= most:
+        return
+    match job.batching:
+        case MicroBatching(size=size) | AdaptiveBatching(size=size) if size >= ranks:
+            remedy = f"lower batching.micro_size to {(size - 1) // (ranks - 1)}"
+        case MicroBatching(micro_size=micro_size) | AdaptiveBatching(micro_size=micro_size):
+            remedy = f"raise batching.size to {ranks * micro_size}"
+        case FixedBatching(size=size) if size < ranks:
+            remedy = f"raise batching.size and batching.splits to at least {ranks}"
+        case FixedBatching() | DynamicBatching():
+            remedy = f"set batching.splits to {ranks}"
+        case NoBatching():
+            remedy = f"raise batching.size to {ranks}"
+    who = "ranks" if copy == 1 else f"groups of {copy} ranks"
+    raise InputError(
+        f"{ranks} {who} cannot share a step of {most} micro-batch{'es' * (most != 1)}. "
+        f"Lower ranks to {most * copy}, or {remedy}, which changes what the run learns.",
+        setting="ranks",
+    )
+
+
+def _check_horizon(job: Job, schedule: LrSchedule | None) -> None:
+    if job.epochs and isinstance(job.batching, AdaptiveBatching) and schedule and schedule.needs_horizon:
+        raise InputError(
+            f"The schedule needs the run's length in steps, and with adaptive batches epochs: {job.epochs} "
+            "does not tell it. Give steps in place of epochs, or set the schedule's num_iters.",
+            setting="schedule",
+        )
+
+
+def _check_stages(job: Job, inventory: Inventory) -> None:
+    if job.parallel.pipeline > 1 and "extra_state" in inventory.hooks:
+        raise InputError(
+            "The recipe has extra_state(), and each stage of a pipeline would keep its own. "
+            "Keep that state in buffers of the model, or use parallel.shard.",
+            setting="parallel.pipeline",
+        )
+
+
+def _notes(job: Job, inventory: Inventory, schedule: LrSchedule | None, steps: int) -> Iterator[str]:
+    if "optimizer" in inventory.hooks:
+        kind = ["kind"] if job.optimizer.kind != Optimizer().kind else []
+        if unused := [f"optimizer.{name}" for name in (*kind, *job.optimizer.arguments())]:
+            verb = "has" if len(unused) == 1 else "have"
+            yield f"{', '.join(unused)} {verb} no effect, because the recipe builds its own optimizer."
+    elif schedule and job.optimizer.lr is not None:
+        yield "optimizer.lr has no effect, because the schedule sets the LR."
+    if schedule and schedule.needs_horizon and schedule.horizon != steps:
+        yield (
+            f"The schedule ends at step {schedule.horizon:,}, as fixed at first launch, though the run now "
+            f"has {steps:,} steps. To fit it to the run, set its num_iters to {steps} less the steps before "
+            "its decay, as in resume --set schedule.num_iters=N. The LR will jump."
+        )
+
+
+def _lr_curve(
+    job: Job, inventory: Inventory, schedule: LrSchedule | None, steps: int
+) -> tuple[tuple[int, float], ...]:
+    done = sorted({(steps - 1) * point // (_CURVE_POINTS - 1) for point in range(_CURVE_POINTS)})
+    if schedule:
+        return tuple((t + 1, schedule.lr_at(t)) for t in done)
+    if "optimizer" in inventory.hooks:
+        return ()
+    return tuple((t + 1, _TORCH_DEFAULT_LR if job.optimizer.lr is None else job.optimizer.lr) for t in done)

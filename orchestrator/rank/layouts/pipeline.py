@@ -1,0 +1,81 @@
+"""Runs a stage's passes in step with the other stages, with torch's pipeline schedules."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.nn import functional
+
+from orchestrator.rank.layouts.interface import Pass
+from orchestrator.rank.layouts.sharding import Root
+from orchestrator.rank.layouts.stage import Stage, check_shape
+from orchestrator.rank.layouts.world import World
+from orchestrator.rank.loader import own_copy
+
+
+class Pipeline(nn.Module):
+    """torch's stages take one shape, and micro-batches have many. So each goes flat, padded to the longest.
+
+    The root is no submodule of this one, or torch would keep a sharded stage gathered for the whole step.
+    """
+
+    def __init__(self, stage: Stage, root: Root, world: World, guard: Callable[[torch.Tensor], Any]) -> None:
+        super().__init__()
+        self._stage, self._world, self._guard = stage, world, guard
+        self._in_root = root.__call__
+        self._is_last = world.at.stage == world.shape.pipeline - 1
+        self._due: list[tuple[Callable[[], Any], torch.Tensor]] = []
+        self._results: list[Any] = []
+        self._length = 0
+
+    def run(self, work: Sequence[tuple[Pass, Any]], *, backward: bool) -> list[Any]:
+        """With `backward`, a pass returns its loss. Without, the last stage gets the passes' results."""
+        world, count = self._world, len(work)
+        with torch.no_grad():  # A pass may change its batch.
+            shapes = [
+                self._in_root(partial(self._stage.measure, partial(run, own_copy(b)))) for run, b in work
+            ]
+        self._due = [(partial(run, batch), like) for (run, batch), like in zip(work, shapes, strict=True)]
+        self._results, self._length = [], max(like.numel() for like in shapes)
+        flat = torch.empty(self._length, dtype=shapes[0].dtype, device="meta", requires_grad=True)
+        nothing = torch.zeros(count, device=world.device)
+        stage = PipelineStage(
+            self,
+            world.at.stage,
+            world.shape.pipeline,
+            world.device,
+            input_args=flat if world.at.stage else nothing[:1],
+            output_args=nothing[0] if self._is_last else flat,
+            group=world.mesh.get_group("pipeline"),
+        )
+        if backward:
+            schedule: Any = Schedule1F1B(stage, count, lambda loss, _: loss, scale_grads=False)
+        else:
+            schedule = ScheduleGPipe(stage, count)
+        try:
+            schedule.step(*([] if world.at.stage else [nothing]), target=nothing, return_outputs=False)
+        except RuntimeError as error:  # torch buries the recipe's own error under one of its own.
+            raise (error.__cause__ or error) from None
+        return self._results
+
+    def forward(self, flat: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self._in_root(partial(self._pass, *self._due.pop(0)), flat)
+        return output
+
+    def _pass(self, run: Callable[[], Any], like: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+        received = None
+        if self._world.at.stage:
+            received = flat[: like.numel()].view(like.shape).clone()  # A block may change it in place.
+            if received.requires_grad:
+                received.register_hook(self._guard)
+        result: torch.Tensor = self._stage.run(run, received)
+        if not self._is_last:
+            check_shape(result, like)
+            return functional.pad(result.to(like.dtype).flatten(), (0, self._length - like.numel()))
+        if torch.is_grad_enabled():
+            return result
+        self._results.append(result)
+        return flat.new_zeros(())

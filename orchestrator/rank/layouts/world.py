@@ -1,0 +1,131 @@
+"""torch's own process groups for one attempt, and a way out of them.
+
+torch's layouts block in their collectives, and keep references that stop a group from closing. So a rank
+leaves by shutting the groups' sockets down, which wakes it and its peers with an error.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+from orchestrator.placement import Mesh
+from orchestrator.planning import RankPlan
+from orchestrator.process import variables_set
+from orchestrator.rank.group import Group, GroupBroken
+from orchestrator.rank.link import Link, Signals
+
+_FOREVER = timedelta(days=7)  # Whether a peer is slow or gone is for the controller to say.
+_FORMING_GRACE_S = 10.0
+_TORCH = Path(torch.__file__).parent
+_COLLECTIVES = tuple(str(_TORCH / part) for part in ("distributed", "nn/parallel", "autograd/graph.py"))
+
+
+class World:
+    def __init__(self, plan: RankPlan, device: torch.device) -> None:
+        self.shape, self.at, self.device = plan.mesh, plan.coordinates, device
+        self._plan = plan
+        self._grid = torch.arange(plan.mesh.pipeline * plan.mesh.data * plan.mesh.tensor).view(plan.mesh)
+        self._sockets: list[socket.socket] = []
+        self._groups: list[Any] = []
+        # NCCL refuses two ranks on one card.
+        self._backend = "nccl" if device.type == "cuda" and plan.resources.gpus >= 1 else "gloo"
+        self._has_formed = threading.Event()
+
+    @contextlib.contextmanager
+    def joined(self, link: Link, signals: Signals, group: Group) -> Iterator[None]:
+        """An error that comes of a lost peer leaves as `GroupBroken`."""
+        threading.Thread(target=self._leave_on_news, args=(link, signals), name="world", daemon=True).start()
+        try:
+            with link.waiting_when(_is_in_collective):
+                self._form(link, group)
+                yield
+        except RuntimeError as error:
+            link.check()
+            if isinstance(error, dist.DistError) or "gloo/transport" in str(error) or self._is_forming:
+                raise GroupBroken(str(error)) from None
+            raise
+        finally:
+            self._has_formed.set()
+            self.sever()
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            self._groups.clear()
+
+    def sever(self) -> None:
+        sockets, self._sockets = self._sockets, []
+        for each in sockets:
+            with each, contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+        for group in self._groups if self._backend == "nccl" else ():
+            group.abort()
+
+    @property
+    def _is_forming(self) -> bool:
+        return not self._has_formed.is_set()
+
+    def _form(self, link: Link, group: Group) -> None:
+        # torch would take an earlier mesh of this shape for the same one, dead groups and all.
+        _clear_sharding_prop_cache()
+        earlier = {each.laddr.port for each in _connections() if each.status == psutil.CONN_LISTEN}
+        with variables_set(_interface_variables(link.address)):
+            store = group.board
+            dist.init_process_group(self._backend, None, _FOREVER, group.size, group.rank, store)
+            axes = [self._subgroup(self._grid.movedim(axis, -1).flatten(0, 1)) for axis in range(3)]
+            ties = sorted({each.spread.stages for each in self._plan.tensors if len(each.spread.stages) > 1})
+            self.ties = {stages: self._subgroup(self._grid[list(stages)].flatten(1).T) for stages in ties}
+        self.mesh = DeviceMesh.from_group(axes, self.device.type, self._grid, mesh_dim_names=Mesh._fields)
+        own = [
+            c.laddr for c in _connections() if c.status == psutil.CONN_LISTEN and c.laddr.port not in earlier
+        ]
+        listeners = {tuple(address) for addresses in group.gather(own) for address in addresses}
+        self._sockets = [
+            socket.socket(fileno=os.dup(each.fd))
+            for each in _connections()
+            if each.raddr and listeners & {tuple(each.laddr), tuple(each.raddr)}
+        ]
+        self._has_formed.set()
+        link.check()
+
+    def _subgroup(self, rows: torch.Tensor) -> Any:
+        """Makes a group of each row of ranks, and returns this rank's."""
+        own, _ = dist.new_subgroups_by_enumeration(rows.tolist(), _FOREVER)
+        self._groups += [own] if own else []
+        return own
+
+    def _leave_on_news(self, link: Link, signals: Signals) -> None:
+        link.await_order(signals)
+        if not self._has_formed.wait(_FORMING_GRACE_S):
+            os._exit(1)  # It is waiting for a dead peer to connect, and there is no socket to shut yet.
+        self.sever()
+
+
+def _connections() -> Iterable[Any]:
+    return psutil.Process().net_connections("tcp")
+
+
+def _interface_variables(address: str) -> dict[str, str]:
+    """Left alone, torch goes by the host's name, which may lead anywhere."""
+    names = (name for name, own in psutil.net_if_addrs().items() if any(a.address == address for a in own))
+    name = next(names, "lo")
+    return {key: name for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if key not in os.environ}
+
+
+def _is_in_collective(frame: FrameType | None) -> bool:
+    """Whether the innermost calls, as far as they are torch's, include one that may wait for a peer."""
+    while frame and (file := frame.f_code.co_filename).startswith(str(_TORCH)):
+        if file.startswith(_COLLECTIVES):
+            return True
+        frame = frame.f_back
+    return False

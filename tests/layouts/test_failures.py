@@ -1,0 +1,95 @@
+"""A split model goes back to its checkpoint, in the processes that are left."""
+
+import re
+
+import pytest
+
+import orchestrator
+from orchestrator.rank.faults import Fault
+from tests.lab import assert_same_bits
+from tests.layouts.common import SETTINGS, assert_within_rounding, layout, name_of
+
+pytestmark = pytest.mark.usefixtures("ray_address")
+
+ACTORS = SETTINGS | {"backend": "processes", "recipe": "telling.py:Telling"}
+TELLING = """
+import os, layered
+
+class Telling(layered.Layered):
+    def setup(self, model):
+        print("pid", os.getpid())
+"""
+
+
+@pytest.fixture(autouse=True)
+def telling(lab):
+    (lab.folder / "telling.py").write_text(TELLING)
+
+
+@pytest.mark.parametrize(
+    ("settings", "action"),
+    [
+        (layout(3), "kill"),
+        (layout(3, pipeline=3), "raise"),
+        (layout(4, shard=True, tensor=2), "freeze"),
+        (layout(3, shard=True), "hang"),
+    ],
+    ids=name_of,
+)
+def test_only_the_lost_rank_is_replaced(lab, settings, action):
+    job = ACTORS | settings | {"params": {"dropout": 0.2}, "recovery": {"stall_timeout": "8s"}}
+    run = lab.job(**job).run(Fault(action=action, step=6, phase="forward", rank=1))
+
+    (failure,) = run.events("failure")
+    assert failure.text.startswith("Rank 1") and ("stalled" in failure.text) == (action == "hang")
+    assert re.search(r"from the checkpoint at step [24]\.", run.events("attempt")[1].text)
+    pids = re.findall(r"^pid (\d+)", run.logs, re.MULTILINE)
+    assert len(pids) == 2 * settings["ranks"] and len(set(pids)) == settings["ranks"] + 1
+    assert_same_bits(run, lab.job("unbroken", **job | {"backend": "threads"}).run())
+
+
+def test_a_notice_and_resizes_lose_no_step(lab, one_process):
+    faults = [
+        Fault(action="terminate", step=1, phase="update", rank=1),
+        Fault(action="resize", step=5, resize_to=4),
+        Fault(action="resize", step=7, resize_to=2),
+    ]
+    run = lab.job(**ACTORS | layout(2, shard=True, tensor=2)).run(*faults)
+    assert [int(event.text.split()[2]) for event in run.events("attempt")] == [2, 2, 4, 2]
+    assert run.status.restarts == 0
+    assert "from shard 1 by tensor 2 to shard 2 by tensor 2" in run.status.caveats[0]
+    assert_within_rounding(run, one_process)
+
+
+def test_a_failure_before_the_first_checkpoint_starts_the_recipe_anew(lab):
+    job = ACTORS | {"recipe": "layered.py:Averaging"} | layout(2, shard=True)
+    run = lab.job(**job).run(Fault(action="kill", step=2, phase="reduce", rank=0))
+    assert run.events("attempt")[1].text.endswith("from the start.")
+    assert_same_bits(run, lab.job("unbroken", **job | {"backend": "threads"}).run())
+
+
+def test_the_last_save_is_tried_again_before_the_state_is_let_go(lab):
+    run = lab.job(**SETTINGS | layout(2, shard=True)).run(
+        Fault(action="raise", step=8, phase="write", rank=1)
+    )
+    assert run.events("save failed") and len(run.events("attempt")) == 1
+    assert (run.status.state, run.saved_steps[-1]) == ("succeeded", 8)
+
+
+@pytest.mark.parametrize("settings", [layout(2, shard=True), layout(2, pipeline=2)], ids=name_of)
+def test_a_mistake_in_evaluate_loses_no_training(lab, one_process, settings):
+    changes = {"recipe": "layered.py:FailsToEvaluate", "checkpoint": None, "recovery": {"max_restarts": 0}}
+    run = lab.job(**SETTINGS | changes | settings)
+    with pytest.raises(
+        orchestrator.RunError, match=r"last\):\n  File \S+layered.py(.|\n)*a mistake in evaluate"
+    ):
+        run.run()
+    assert run.saved_steps == [4]
+    (lab.folder / "mended").touch()
+    assert_within_rounding(run.resume(), one_process)
+
+
+def test_a_drill(lab):
+    result = orchestrator.drill(lab.job(**ACTORS | layout(2, shard=True)).job, steps=16)
+    assert result.match and len(result.outages) == 4
+    assert result.notes == ("no resize was tried, since this layout rounds differently at another size",)

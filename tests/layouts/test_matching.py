@@ -1,0 +1,86 @@
+"""Each layout learns what one process does."""
+
+import pytest
+
+import orchestrator
+from tests.layouts.common import SETTINGS, assert_within_rounding, layout, name_of
+
+pytestmark = pytest.mark.usefixtures("ray_address")
+
+EACH = [layout(3), layout(3, shard=True), layout(2, tensor=2), layout(3, pipeline=3)]
+COMBINED = [
+    layout(1, shard=True),
+    layout(4, tensor=2),
+    layout(4, pipeline=2),
+    layout(4, shard=True, tensor=2),
+    layout(4, shard=True, pipeline=2),
+    layout(4, tensor=2, pipeline=2),
+    layout(8, shard=True, tensor=2, pipeline=2),
+]
+
+
+@pytest.mark.parametrize("settings", EACH + COMBINED, ids=name_of)
+def test_a_layout_matches_one_process(lab, one_process, settings):
+    run = lab.job(**SETTINGS | settings).run()
+    assert run.events("attempt")[0].text.startswith(f"Training on {settings['ranks']} rank")
+    assert_within_rounding(run, one_process)
+    assert not run.status.caveats
+    expected = list(orchestrator.predict(one_process.path, in_process=True))
+    assert list(orchestrator.predict(run.path)) == [pytest.approx(each, abs=1e-4) for each in expected]
+
+
+@pytest.mark.parametrize(
+    "settings", [layout(2), layout(4, shard=True, pipeline=2), layout(2, tensor=2)], ids=name_of
+)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"batching": {"kind": "none", "size": 5}},  # Some of its micro-batches have weight 0 and a NaN mean.
+        {"batching": {"kind": "dynamic", "max_tokens": 24, "splits": 3}, "data": {"workers": 1}},
+        {"batching": {"kind": "fixed", "size": 15, "splits": 4}, "params": {"meta": True, "recompute": True}},
+        {"recipe": "layered.py:Thawing"},
+    ],
+    ids=["none", "dynamic", "fixed-meta-recomputed", "thawing"],
+)
+def test_batching_kinds_and_habits(lab, settings, changes):
+    assert_within_rounding(lab.job(**SETTINGS | changes | settings).run(), lab.alone(**SETTINGS | changes))
+
+
+@pytest.mark.parametrize(
+    ("params", "settings"),
+    [
+        ({"tie_word_embeddings": True}, layout(4, shard=True, tensor=2)),
+        ({"tie_word_embeddings": False}, layout(3, pipeline=3)),
+        ({"family": "Qwen3", "tie_word_embeddings": True}, layout(4, tensor=2, pipeline=2)),
+    ],
+    ids=name_of,
+)
+def test_a_hugging_face_model_needs_no_cuts(lab, params, settings):
+    job = SETTINGS | {"recipe": "layered.py:Llama", "params": params}
+    assert_within_rounding(lab.job(**job | settings).run(), lab.alone(**job))
+
+
+def test_bf16(lab):
+    job = SETTINGS | {"precision": "bf16", "steps": 3}
+    run, reference = lab.job(**job | layout(4, shard=True, pipeline=2)).run(), lab.alone(**job)
+    assert run.metrics == [pytest.approx(row, rel=0.02) for row in reference.metrics]
+    assert run.metrics != lab.alone("fp32", **job | {"precision": "fp32"}).metrics
+
+
+def test_dropout_differs_inside_a_split_and_agrees_outside(lab):
+    changes = {"recipe": "layered.py:Watching", "params": {"dropout": 0.5}, "steps": 1}
+    run = lab.job(**SETTINGS | changes | layout(4, tensor=2, pipeline=2)).run()
+
+    def masks(rank, where):
+        return [line.text for line in orchestrator.logs(run.path, rank=rank) if line.text.startswith(where)]
+
+    assert masks(0, "outside") == masks(1, "outside") != []
+    assert masks(2, "outside") == masks(3, "outside")
+    assert not set(masks(0, "inside")) & set(masks(1, "inside"))
+    assert not set(masks(0, "outside")) & set(masks(2, "outside"))
+
+
+def test_in_process_holds_the_whole_model_and_keeps_the_job(lab, one_process):
+    run = lab.job(**SETTINGS | layout(2, tensor=2)).run(in_process=True)
+    assert run.metrics == one_process.metrics
+    assert run.folder.last_launch()[1].job.parallel.tensor == 2

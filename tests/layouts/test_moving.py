@@ -1,0 +1,135 @@
+"""A checkpoint belongs to no layout."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import orchestrator
+from orchestrator.checkpoint import export
+from orchestrator.rank.faults import Fault
+from tests.lab import assert_same_bits
+from tests.layouts.common import SETTINGS, assert_within_rounding, layout, name_of, saved_tensors
+
+pytestmark = pytest.mark.usefixtures("ray_address")
+
+# Each rank prints what it was given, before the first step of an attempt changes it.
+SHOWING = """
+import torch, layered
+
+class Showing(layered.Layered):
+    def optimizer(self, model):
+        self.made = torch.optim.AdamW(model.parameters(), weight_decay=0.1, eps=1e-5)
+        return self.made
+
+    def loss(self, model, batch):
+        made, self.made = self.made, None
+        if made:
+            whole = lambda tensor: tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+            seen = {f"model/{name}": whole(parameter).detach() for name, parameter in self.named.items()}
+            for name, parameter in self.named.items():
+                for moment, values in made.state.get(parameter, {}).items():
+                    seen[f"optimizers/0/state/{name}/{moment}"] = whole(values)
+            torch.save(seen, f"loaded-{self.context.step}-{self.context.rank}.pt")
+        return super().loss(model, batch)
+
+    def setup(self, model):
+        self.named = dict(model.named_parameters())
+"""
+
+
+def stop(step):
+    return Fault(action="stop", step=step)
+
+
+def test_a_run_moves_through_every_layout(lab, one_process):
+    (lab.folder / "showing.py").write_text(SHOWING)
+    run = lab.job(**SETTINGS | {"recipe": "showing.py:Showing"} | layout(4, shard=True)).run(stop(2))
+    moves = {2: layout(2, tensor=2), 4: layout(2, pipeline=2), 6: {"ranks": 3, "parallel": {}}}
+    for step, settings in moves.items():
+        parallel = {"shard": False, "tensor": 1, "pipeline": 1} | settings["parallel"]
+        run.resume(*[stop(step + 2)] * (step < 6), overrides=settings | {"parallel": parallel})
+        saved, seen = saved_tensors(run, step), set()
+        for rank in range(settings["ranks"]):
+            for key, loaded in torch.load(lab.folder / f"loaded-{step}-{rank}.pt").items():
+                assert torch.equal(loaded, saved[key]), key
+                seen.add(key)
+        assert seen == {key for key in saved if "running" not in key and "num_batches" not in key}
+    assert_within_rounding(run, one_process)
+    assert [caveat.partition(",")[0] for caveat in run.status.caveats] == [
+        "the layout went from shard 4 to tensor 2",
+        "the layout went from tensor 2 to pipeline 2",
+        "the layout went from pipeline 2 to replicated",
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [layout(3), layout(3, shard=True), layout(3, pipeline=3), layout(4, shard=True, tensor=2)],
+    ids=name_of,
+)
+def test_the_same_layout_resumes_on_the_same_bits(lab, settings):
+    job = SETTINGS | settings | {"params": {"dropout": 0.2}}
+    run = lab.job(**job).run(stop(3)).resume(stop(4)).resume()
+    assert_same_bits(run, lab.job("unbroken", **job).run())
+    assert not run.status.caveats
+
+
+def test_the_recipes_own_state_moves_too(lab):
+    job = SETTINGS | {"recipe": "layered.py:Averaging"}
+    run = lab.job(**job | layout(3, shard=True)).run(stop(3))
+    run.resume(overrides={"ranks": 4, "parallel.tensor": 2})
+    assert_within_rounding(run, lab.alone(**job))
+
+
+def test_frozen_shards_are_stored_once_for_each_layout(lab):
+    job = SETTINGS | {"recipe": "layered.py:Thawing"}
+    run = lab.job(**job | layout(2, shard=True)).run(stop(6))
+    run.resume(overrides={"ranks": 3})
+    files = sorted(file.name for file in (run.path / "checkpoints/frozen").iterdir())
+    assert [(int(name[5:13]), name[-13]) for name in files] == [
+        (2, "0"),
+        (2, "1"),
+        (8, "0"),
+        (8, "1"),
+        (8, "2"),
+    ]
+    assert_within_rounding(run, lab.alone(**job))
+
+
+def test_a_damaged_shard_is_passed_over(lab):
+    run = lab.job(**SETTINGS | layout(2, shard=True)).run(stop(4))
+    (file,) = run.path.glob("checkpoints/step-00000004-*/rank-1.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + b"\xff" * 4)
+    run.resume()
+    assert "Going back to step 2" in run.events("damage")[0].text
+    assert_same_bits(run, lab.job("unbroken", **SETTINGS | layout(2, shard=True)).run())
+
+
+def test_evaluating_a_checkpoint_in_another_layout(one_process):
+    row = orchestrator.evaluate(one_process.path, overrides=layout(4, shard=True, pipeline=2))
+    assert row == pytest.approx(one_process.status.evaluation, rel=1e-5)
+
+
+def test_a_large_model_is_exported_in_indexed_files(lab, tmp_path, monkeypatch):
+    import transformers
+
+    job = {"recipe": "layered.py:Llama", "steps": 1} | layout(2, shard=True)
+    run = lab.job(**SETTINGS | job).run()
+    whole = run.weights()
+    monkeypatch.setattr(export, "MOST_FILE_BYTES", 8000)
+    orchestrator.export(run.path, tmp_path / "out")
+
+    files = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"]
+    parts = [load_file(tmp_path / "out" / file) for file in set(files.values())]
+    assert len(parts) > 3 and all(sum(each.nbytes for each in part.values()) <= 8000 for part in parts)
+    sizes = {"vocab_size": 23, "hidden_size": 16, "intermediate_size": 37, "num_hidden_layers": 3}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    config.save_pretrained(tmp_path / "out")
+    loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(dict(loaded.state_dict()), whole, rtol=0, atol=0)
+
+    (tmp_path / "out/model.safetensors").write_text("older")
+    with pytest.raises(orchestrator.InputError, match="loaders would take in place"):
+        orchestrator.export(run.path, tmp_path / "out")
