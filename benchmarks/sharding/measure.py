@@ -1,4 +1,4 @@
-"""What sharding saves in loading, and costs beside hand-written FSDP2: `python benchmarks/sharding/measure.py`."""
+"""What sharding saves in loading, and what its step costs beside hand-written FSDP2."""
 
 import json
 import os
@@ -21,7 +21,9 @@ WARM_UP = 2
 def notes_of(*words: object) -> list[dict[str, float]]:
     with tempfile.NamedTemporaryFile("r") as notes:
         variables = {"NOTES_FILE": notes.name, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        result = subprocess.run([sys.executable, *words], env=os.environ | variables, capture_output=True, text=True)
+        result = subprocess.run(
+            [sys.executable, *words], env=os.environ | variables, capture_output=True, text=True
+        )
         if result.returncode:
             raise click.ClickException(result.stderr[-3000:])
         return list(map(json.loads, notes))
@@ -50,7 +52,7 @@ def main(repeats: int) -> None:
     sharded, whole = ours(4, 1, shard=True), ours(1, 1, shard=False)
     read, added, replica = most(sharded, "read"), most(sharded, "added"), most(whole, "added")
     print(f"One of four ranks reads {read / 1e6:.1f} MB: {read / (size / 4):.2f} of a quarter of the file.")
-    print(f"It adds {added / 1e6:.0f} MB at its peak, and a replica {replica / 1e6:.0f}: {added / replica:.2f}.")
+    print(f"At its peak it adds {added / 1e6:.0f} MB, a replica {replica / 1e6:.0f}: {added / replica:.2f}.")
     own, peer = [], []
     for _ in range(repeats):
         own += step_times(ours(2, STEPS, shard=True))

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from orchestrator import Recipe, meta_parameters
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, SAMPLES_PER_RANK, LENGTH = 10, 2, 64
+STEPS, SAMPLES_PER_RANK, LENGTH = 7, 2, 64
 
 
 def tokens() -> torch.Tensor:

@@ -160,7 +160,9 @@ def _driver(address: str, runtime_env: dict[str, Any] | None = None) -> Iterator
     with quiet_driver(), contextlib.ExitStack() as stack:
         stack.callback(ray.shutdown)
         try:
-            ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
+            # Ray takes `breakpoint()` over for good, in this process and in those that it starts.
+            with variables_set({"PYTHONBREAKPOINT": ""}):
+                ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             raise InputError(f"The Ray at {address} cannot be joined: {error}") from None
         yield

@@ -92,7 +92,7 @@ def _stages(parts: Sequence[RankPlan]) -> Table:
 
 def _spreads(plan: Plan) -> Table:
     """With the shape of the largest part that a rank holds."""
-    mesh, table = plan.for_rank(0).mesh, _table(("Tensor", "Shape", "A rank holds", "Stages"), ())
+    mesh, table = plan.for_rank(0).mesh, _table(("Tensor", "Shape", "Per rank", "Stage"), ())
     layers: dict[tuple[str, str, object], list[PlacedTensor]] = {}
     for tensor in plan.tensors:
         if tensor.held:
@@ -120,7 +120,7 @@ def _table(words: Sequence[str], numbers: Sequence[str]) -> Table:
 
 
 def _shape(shape: Sequence[int]) -> str:
-    return str(list(shape)).replace(" ", "")
+    return "x".join(map(str, shape)) or "scalar"
 
 
 def _resources(resources: Resources) -> str:

@@ -54,7 +54,8 @@ def test_quick_commands_load_neither_ray_nor_torch(unbroken, words):
     assert not loaded & {"ray", "torch"}
 
 
-def test_breakpoint_gives_a_working_pdb(lab):
+def test_breakpoint_gives_a_working_pdb(lab, ray_address):
+    """Even after this process has used a Ray."""
     run = lab.job(recipe="quirks.py:Debugged")
 
     done = lab.cli(

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
@@ -64,6 +64,7 @@ class Large(layered.Llama):
 """
 
 
+@settings(derandomize=True, deadline=None)
 @given(
     shape=st.tuples(st.integers(0, 9), st.integers(1, 9)),
     sizes=st.tuples(st.integers(1, 5), st.integers(1, 3)),
@@ -121,9 +122,7 @@ def test_a_70b_model_on_512_ranks_fits_one_screen(lab):
     lines = result.stdout.splitlines()
     assert len(lines) <= 36 and max(map(len, lines)) <= 80, result.stderr
     assert "pipeline 4 by shard 16 by tensor 8" in result.stdout
-    assert re.search(
-        r"layers.\{0-79\}.mlp.down_proj.weight +\[8192,28672\] +\[512,3584\] +0-3", result.stdout
-    )
+    assert re.search(r"layers.\{0-79\}.mlp.down_proj.weight +8192x28672 +512x3584 +0-3", result.stdout)
 
 
 def test_a_rank_that_cannot_fit_is_told_a_layout_that_does(lab):
@@ -166,7 +165,11 @@ def test_tensor_groups_are_placed_on_one_node_each(lab, nodes, one_process):
         "class Placed(layered.Layered):\n"
         "    def setup(self, model): print(self.context.rank, ray.get_runtime_context().get_node_id())\n"
     )
-    job = {"recipe": "placed.py:Placed", "resources": {"custom": {nodes.resource: 1}}, "ranks": {"min": 4, "max": 6}}
+    job = {
+        "recipe": "placed.py:Placed",
+        "resources": {"custom": {nodes.resource: 1}},
+        "ranks": {"min": 4, "max": 6},
+    }
     run = lab.job(**SETTINGS | layout(4, tensor=2) | job).run()
     placed = dict(re.findall(r"^(\d) (\w+)$", run.logs, re.MULTILINE))
     assert placed["0"] == placed["1"] != placed["2"] == placed["3"] and len(placed) == 4

@@ -4,7 +4,8 @@ from orchestrator.spec import Change, Job, compare_jobs
 
 EFFECTS = {
     "none": "ranks=2 backend=threads resources.cpus=2 data.workers=1 checkpoint.best=true evaluate.every=9 "
-    "recovery.stall_timeout=1h step_marker=none env.A=1 storage=elsewhere exact=true",
+    "recovery.stall_timeout=1h step_marker=none env.A=1 storage=elsewhere exact=true "
+    "parallel.shard=true",
     "learning": "steps=9 epochs=1 schedule.lr=2 schedule=null optimizer.lr=1 optimizer.clip_norm=1 "
     "params.a=1 recipe=b.py:B precision=bf16 compile=true evaluate.patience=2 "
     "batching.size=8 batching.splits=2",
@@ -24,7 +25,6 @@ def test_effects(load, override, effect):
 def test_every_setting_that_can_differ_has_an_effect():
     tried = {override.partition("=")[0].partition(".")[0] for override, _ in CASES}
     assert set(Job(name="a", recipe="a:A", steps=1).model_dump()) - tried == {
-        "parallel",
         "command",
         "ranks_per_node",
         "runtime",

@@ -162,5 +162,7 @@ def test_any_override_gives_a_storable_job_or_an_input_error(setting, text):
     result = outcome(load_job, REQUIRED, [f"{setting}={text}"])
     if isinstance(result, Job):
         assert Job.model_validate_json(result.model_dump_json()) == result
+    elif setting == "command" and "that is for recipes" in result[0]:  # The file's own settings clash.
+        assert [line.split(" is ")[0].rpartition(" ")[2] for line in result] == ["recipe", "steps"]
     else:
         assert all(line.startswith(f"--set {setting}=") for line in result)

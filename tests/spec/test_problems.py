@@ -5,13 +5,13 @@ from orchestrator.spec import load_job
 
 
 def test_every_problem_is_reported_once_in_the_order_of_the_file(refusal):
-    text = "ranks: 0\nbatching:\n  kind: micro-batch\n  sise: 8\n  micro_size: true\nexact: false\n"
+    text = "ranks: 0\nbatching:\n  kind: micro-batch\n  sise: 8\n  micro_size: true\nexact: maybe\n"
     assert refusal(text, "seed=-1").splitlines() == [
         "--set seed=-1: seed is -1, but must be at least 0.",
         "job.yaml:4: ranks is 0, but must be at least 1.",
         "job.yaml:7: batching.sise is not a setting. Did you mean batching.size?",
         "job.yaml:8: batching.micro_size is true, but must be a whole number.",
-        "job.yaml:9: exact is false, but this version does not support that. Use auto or true.",
+        'job.yaml:9: exact is "maybe", but must be one of auto, true, false.',
     ]
 
 
@@ -80,8 +80,6 @@ def test_a_bad_value_gets_one_line_with_its_place_and_remedy(refusal, text, mess
 @pytest.mark.parametrize(
     "text",
     [
-        "exact: false",
-        "parallel: {tensor: 2}",
         "step_marker: top-level-while-loop",
         "step_marker: 3",
         "loggers: [tensorboard]",
