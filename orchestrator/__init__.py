@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from orchestrator.api.drilling import drill
     from orchestrator.api.inspecting import checkpoints, logs, metrics, status
     from orchestrator.api.inspecting import list_runs as list  # noqa: F401
+    from orchestrator.api.reporting import report
     from orchestrator.api.starting import init
     from orchestrator.api.steering import resize, stop
     from orchestrator.api.submitting import submit
+    from orchestrator.api.tracing import trace
     from orchestrator.api.training import plan, resume, run
     from orchestrator.api.using import evaluate, export, predict
     from orchestrator.errors import InputError, RunError
@@ -48,20 +50,24 @@ __all__ = [
     "metrics",
     "plan",
     "predict",
+    "report",
     "resize",
     "resume",
     "run",
     "status",
     "stop",
     "submit",
+    "trace",
 ]
 
 _HOMES = {
     "api.drilling": ("drill",),
     "api.inspecting": ("checkpoints", "list", "logs", "metrics", "status"),
+    "api.reporting": ("report",),
     "api.starting": ("init",),
     "api.steering": ("resize", "stop"),
     "api.submitting": ("submit",),
+    "api.tracing": ("trace",),
     "api.training": ("plan", "resume", "run"),
     "api.using": ("evaluate", "export", "predict"),
     "errors": ("InputError", "RunError"),

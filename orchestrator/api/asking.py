@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,12 @@ RUN_KEY = "orchestrator_run"  # In a Ray job's metadata: the folder of the run t
 def means_the_same_anywhere(place: str) -> bool:
     """A relative path would start from Ray's temporary copy of the job."""
     return place.startswith(("/", "~")) or "://" in place
+
+
+def way_there(address: str | None, cluster: Place | None) -> str:
+    """The option that named a cluster, as it would be typed again."""
+    given = {"address": address, "cluster": cluster}
+    return " ".join(f"--{name} {shlex.quote(os.fspath(value))}" for name, value in given.items() if value)
 
 
 class Asker:

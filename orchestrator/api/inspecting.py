@@ -5,25 +5,33 @@ Given a Jobs server's `address` or a `cluster` file, they have that cluster read
 
 import itertools
 import os
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Literal, overload
 
-from orchestrator.api.asking import ask, asking, means_the_same_anywhere
-from orchestrator.api.locating import Place, find_run, look_twice, readable
+from orchestrator.api import following
+from orchestrator.api.asking import ask, asking, means_the_same_anywhere, way_there
+from orchestrator.api.locating import Place, find_run, readable
 from orchestrator.checkpoint.catalog import Checkpoint, describe_history
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import LogLine, Row, Status
-from orchestrator.store import open_store, patiently
-
-_LOOK_EVERY_S = 0.5
-_LOOK_REMOTELY_EVERY_S = 2.0
+from orchestrator.store import open_store
 
 
 def status(
-    run: Place, *, storage: Place = "runs", address: str | None = None, cluster: Place | None = None
+    run: Place,
+    *,
+    watch: bool = False,
+    storage: Place = "runs",
+    address: str | None = None,
+    cluster: Place | None = None,
 ) -> Status:
+    """With `watch`, it shows the run on standard error until that ends, and returns its last status."""
+    if watch:
+        return following.watch(
+            following.follow("events", run, storage, address, cluster), way_there(address, cluster)
+        )
     if address or cluster:
         return Status.model_validate(ask("status", run, storage, address, cluster))
     return find_run(run, storage)[1]
@@ -46,10 +54,33 @@ def list_runs(
         return statuses(f"{root.url}/{name}" for name in root.folders())
 
 
+@overload
 def metrics(
-    run: Place, *, storage: Place = "runs", address: str | None = None, cluster: Place | None = None
-) -> list[Row]:
-    """One row for each step, with the LR that it used and any evaluation that followed it."""
+    run: Place,
+    *,
+    follow: Literal[False] = ...,
+    storage: Place = ...,
+    address: str | None = ...,
+    cluster: Place | None = ...,
+) -> list[Row]: ...
+@overload
+def metrics(
+    run: Place, *, follow: bool, storage: Place = ..., address: str | None = ..., cluster: Place | None = ...
+) -> Iterable[Row]: ...
+def metrics(
+    run: Place,
+    *,
+    follow: bool = False,
+    storage: Place = "runs",
+    address: str | None = None,
+    cluster: Place | None = None,
+) -> Iterable[Row]:
+    """One row for each step, with the LR that it used and any evaluation that followed it.
+
+    With `follow` the rows come until the run ends, and an evaluation may then be a row of its own.
+    """
+    if follow:
+        return following.rows_as_they_come(following.follow("rows", run, storage, address, cluster))
     if address or cluster:
         return list(ask("metrics", run, storage, address, cluster))
     return find_run(run, storage)[0].metrics()
@@ -67,12 +98,10 @@ def logs(
 ) -> Iterator[LogLine]:
     """What the ranks printed and the controller noted, in order of time. `follow` stays to the end."""
     batches: Iterator[Iterable[LogLine]]
-    if (address or cluster) and not follow:
+    if follow:
+        batches = (lines for _, lines in following.follow("logs", run, storage, address, cluster))
+    elif address or cluster:
         return map(LogLine.model_validate, ask("logs", run, storage, address, cluster, rank=rank, tail=tail))
-    if address or cluster:
-        batches = _new_lines_there(run, storage, address, cluster)
-    elif follow:
-        batches = (lines for lines, _ in new_lines(find_run(run, storage)[0], {}))
     else:
         batches = iter([find_run(run, storage)[0].logs()])
     so_far = (line for line in next(batches) if rank in (None, line.rank))
@@ -97,29 +126,6 @@ def checkpoints(
 
 def statuses(runs: Iterable[str]) -> list[Status]:
     return [status for run in runs if (status := _status_in(RunFolder(open_store(run))))]
-
-
-def new_lines(folder: RunFolder, read: dict[str, int]) -> Iterator[tuple[list[LogLine], bool]]:
-    """Batch after batch, each with whether more may come."""
-    while True:
-        with readable():
-            status = look_twice(folder)  # Read first, so that the last lines are not missed.
-            is_live, lines = bool(status and status.is_live), patiently(lambda: folder.logs_after(read))
-        yield lines, is_live
-        if not is_live:
-            return
-        time.sleep(_LOOK_REMOTELY_EVERY_S if folder.store.is_remote else _LOOK_EVERY_S)
-
-
-def _new_lines_there(
-    run: Place, storage: Place, address: str | None, cluster: Place | None
-) -> Iterator[list[LogLine]]:
-    with asking(address, cluster) as asker:
-        place, batch = asker.locate(run, storage), {"read": {}, "is_live": True}
-        while batch["is_live"]:
-            for news in asker.stream("follow", run=place, read=batch["read"]):
-                batch = news
-                yield list(map(LogLine.model_validate, news["lines"]))
 
 
 def _status_in(folder: RunFolder) -> Status | None:

@@ -5,7 +5,7 @@ import difflib
 import os
 import time
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.errors import InputError
@@ -66,6 +66,20 @@ def _suggest_url(url: str) -> str:
     if near and near[0] != name:
         return f"Did you mean {parent}/{near[0]}?"
     return "A run's URL is <storage>/<name>, and `orchestrator list --storage URL` shows the names."
+
+
+def write_whole(file: Place, chunks: Iterable[bytes]) -> Path:
+    """The file appears only once it is complete."""
+    path = Path(file).expanduser().resolve()
+    if path.exists() and not path.is_file():
+        raise InputError(f"{os.fspath(file)} is not a plain file. Name one to write.")
+    try:
+        open_store(path.parent).put(path.name, chunks)
+    except OSError as error:
+        raise InputError(
+            f"{os.fspath(file)} cannot be written: {error.strerror}. Name another file."
+        ) from None
+    return path
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from orchestrator.api import inspecting, mandates, steering, submitting, training
+from orchestrator.api import following, inspecting, mandates, steering, submitting, training
 from orchestrator.api.locating import find_run
 from orchestrator.cluster import orders
 from orchestrator.cluster.connection import open_submitted_backend
@@ -25,15 +25,22 @@ _FOLLOW_FOR_S = 120.0  # Then the client asks again, so one that has gone leaves
 
 
 class _Announcer(ProgressView):
-    """Tells the client when the run is held, since from then on `status` and `stop` find it."""
+    """Sends the client statuses in place of lines of progress. The first says that the run is held."""
 
-    has_announced = False
+    least_s_between_lines = 1.0
+    _announced: object = None
 
     def on_status(self, status: Status) -> None:
-        super().on_status(status)
-        if not self.has_announced:
-            self.has_announced = True
+        if self._announced != (state := (status.state, status.reason)):
+            self._announced = state
             orders.reply(status)
+        super().on_status(status)
+
+    def __exit__(self, *_: object) -> None:
+        """The client has the last word."""
+
+    def _tell_progress(self, status: Status) -> None:
+        orders.reply(status)
 
 
 def _run(run: str, job: str, folder: str, fresh: bool) -> None:
@@ -61,13 +68,13 @@ def _train(place: RunFolder, mandate: Mandate, view: ProgressView) -> None:
     orders.reply(training.train(place, mandate, view, partial(open_submitted_backend, mandate.job)))
 
 
-def _follow(run: str, read: dict[str, int]) -> None:
+def _follow(subject: following.Subject, run: str, read: dict[str, int]) -> None:
     deadline = time.monotonic() + _FOLLOW_FOR_S
-    batches = inspecting.new_lines(find_run(run, run.rpartition("/")[0])[0], read)
-    for number, (lines, is_live) in enumerate(batches):
-        is_last = not is_live or time.monotonic() > deadline
-        if lines or is_last or number == 0:
-            orders.reply({"lines": lines, "read": read if is_last else None, "is_live": is_live})
+    batches = following.news(subject, find_run(run, run.rpartition("/")[0])[0], read)
+    for number, (status, records) in enumerate(batches):
+        is_last = not status.is_live or time.monotonic() > deadline
+        if records or is_last or number == 0 or subject == "events":
+            orders.reply({"status": status, "records": records, "read": read if is_last else None})
         if is_last:
             return
 

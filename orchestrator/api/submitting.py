@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.api.asking import RUN_KEY, Asker, means_the_same_anywhere
+from orchestrator.api.asking import RUN_KEY, Asker, means_the_same_anywhere, way_there
 from orchestrator.api.locating import Place, find_run, located
 from orchestrator.api.mandates import last_launch
 from orchestrator.cluster import orders
@@ -14,6 +14,7 @@ from orchestrator.cluster.bundle import Bundle, for_pip, pack, without_ignored
 from orchestrator.cluster.fitness import check_cluster
 from orchestrator.cluster.jobs import JobsServer, reach
 from orchestrator.errors import InputError, Interrupted, RunError
+from orchestrator.reporting.progress import ProgressView
 from orchestrator.reporting.terminal import tell, warn
 from orchestrator.runs.code import Code, recipe_file, take_snapshot
 from orchestrator.runs.records import Launch, Status
@@ -52,7 +53,8 @@ def submit(
         bundle = _pack(file.job, code, verb="run", run=run, folder=str(file.folder), fresh=fresh)
         with reach(address, cluster, warn) as server:
             check_cluster(server, root or "/", installs=bool(bundle.pip))
-            return _attend(server, _hand_over(server, file.job, run, bundle, secrets), run, follow, quiet)
+            view = ProgressView(quiet=quiet, way_there=way_there(address, cluster))
+            return _attend(server, _hand_over(server, file.job, run, bundle, secrets), run, follow, view)
 
 
 def resume_there(
@@ -75,7 +77,8 @@ def resume_there(
         with located(file):
             bundle = _pack(file.job, code, verb="resume", run=place, from_step=from_step)
             id = _hand_over(server, file.job, place, bundle, _secrets(file.job))
-            return _attend(server, id, place, follow, quiet)
+            view = ProgressView(quiet=quiet, way_there=way_there(address, cluster))
+            return _attend(server, id, place, follow, view)
 
 
 def recall(run: str, overrides: Overrides = ()) -> tuple[Launch, Code]:
@@ -133,16 +136,20 @@ def _hand_over(server: JobsServer, job: Job, run: str, bundle: Bundle, secrets: 
     return orders.start(server, job.name, runtime_env, {RUN_KEY: run}, secrets)
 
 
-def _attend(server: JobsServer, id: str, run: str, follow: bool, quiet: bool) -> Status:
+def _attend(server: JobsServer, id: str, run: str, follow: bool, view: ProgressView) -> Status:
     def show(line: str) -> None:
-        if not quiet or line.startswith("warning: "):
-            tell(line)
+        if (warning := line.removeprefix("warning: ")) != line:
+            view.warn(warning)
+        else:
+            view.say(line)
 
-    show(f"Submitted as the Ray job {id}.")
     try:
-        for status in map(Status.model_validate, orders.replies(server, id, show)):
-            if status.is_live and not follow:
-                break
+        with view:
+            view.say(f"Submitted as the Ray job {id}.")
+            for status in map(Status.model_validate, orders.replies(server, id, show)):
+                view.show(status)
+                if status.is_live and not follow:
+                    break
     except KeyboardInterrupt as interruption:
         if not isinstance(interruption, Interrupted):  # That one comes from the cluster.
             tell(f"The run goes on. To end it, give the cluster to: orchestrator stop {shlex.quote(run)}")

@@ -1,6 +1,8 @@
 """One worker on a thread of this process, where a debugger has the terminal."""
 
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from orchestrator.backends.interface import Room
 from orchestrator.process import ProcessId
@@ -41,6 +43,12 @@ class InProcess:
     def kill(self, worker: int, node: str | None, process: ProcessId | None) -> None:
         """A thread cannot be killed. It leaves at its next step, since its socket is closed."""
         self._threads.pop(worker, None)
+
+    def run_on(self, node: str, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        then(call())
+
+    def await_calls(self, timeout_s: float) -> None:
+        pass
 
     def close(self) -> None:
         pass

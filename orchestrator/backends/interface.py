@@ -1,7 +1,8 @@
 """A backend starts, polls and ends one worker at a time. All else goes over the worker's own socket."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from orchestrator.process import ProcessId
 from orchestrator.rank.messages import Ticket
@@ -54,5 +55,10 @@ class Backend(Protocol):
 
     def kill(self, worker: int, node: str | None, process: ProcessId | None) -> None:
         """Ends a worker in any state: waiting for room, stuck or frozen."""
+
+    def run_on(self, node: str, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        """If the node answers, `then` gets the result, during a later `exits` or `await_calls`."""
+
+    def await_calls(self, timeout_s: float) -> None: ...
 
     def close(self) -> None: ...

@@ -1,9 +1,11 @@
 """Workers on Ray: tasks for the `threads` backend, actors for `processes`."""
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -23,8 +25,14 @@ def _serve(ticket: Ticket) -> None:
     serve(ticket, ray.get_runtime_context().get_node_id())
 
 
-def _kill(process: ProcessId) -> None:
-    process.kill()
+def _call(call: Callable[[], Any]) -> Any:
+    return call()
+
+
+class _Question(NamedTuple):
+    node: str
+    asked_at: float
+    then: Callable[[Any], None]
 
 
 class _Rank:
@@ -52,7 +60,7 @@ class _RayWorkers(ABC):
         self._calls: dict[int, Any] = {}
         self._nodes: dict[int, str] = {}  # Where each worker was sent, if we chose,
         self._unplaced: dict[int, Ticket] = {}  # and those for which there is no node yet.
-        self._kills: dict[Any, tuple[str, float]] = {}  # Unanswered: on which node, and since when.
+        self._unanswered: dict[Any, _Question] = {}
 
     def room(self) -> Room:
         return self._watch.room
@@ -65,7 +73,7 @@ class _RayWorkers(ABC):
 
     def start(self, ticket: Ticket) -> None:
         # Ray goes on sending work to a dead node for up to a minute, so we place around one that is silent.
-        silent = {node for node, _ in self._kills.values()}
+        silent = {question.node for question in self._unanswered.values()}
         if self._per_node is None and self._together == 1 and not silent:
             self._start(ticket, "DEFAULT")
             return
@@ -73,7 +81,7 @@ class _RayWorkers(ABC):
         nodes = [
             node for node in self.room().nodes if node not in silent and self._takes_more(node, taken[node])
         ]
-        if nodes and all(time.monotonic() > since + _ANSWER_S for _, since in self._kills.values()):
+        if nodes and all(time.monotonic() > each.asked_at + _ANSWER_S for each in self._unanswered.values()):
             node = max(nodes, key=lambda node: (taken[node] % self._together > 0, taken[node]))
             self._nodes[ticket.worker] = node
             self._watch.free[node] = self._watch.free.get(node, 0) - 1  # Until the next look.
@@ -92,9 +100,7 @@ class _RayWorkers(ABC):
 
     def exits(self) -> dict[int, str]:
         self._gang.keep_turn()
-        if kills := list(self._kills):  # One also ends when Ray gives its node up.
-            for answered in ray.wait(kills, num_returns=len(kills), timeout=0)[0]:
-                del self._kills[answered]
+        self.await_calls(0)
         for worker in list(self._unplaced):
             self.start(self._unplaced.pop(worker))
         workers = {call: worker for worker, call in self._calls.items()}
@@ -110,10 +116,19 @@ class _RayWorkers(ABC):
         if process and process.is_local:
             process.kill()
         elif process and node:
-            there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
-            call = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_kill).remote(process)
-            self._kills[call] = node, time.monotonic()
+            self.run_on(node, process.kill, lambda _: None)
         self.release(worker)
+
+    def run_on(self, node: str, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
+        answer = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(_call).remote(call)
+        self._unanswered[answer] = _Question(node, time.monotonic(), then)
+
+    def await_calls(self, timeout_s: float) -> None:
+        if asked := list(self._unanswered):
+            for answer in ray.wait(asked, num_returns=len(asked), timeout=timeout_s)[0]:
+                with contextlib.suppress(ray.exceptions.RayError):  # As when Ray gives the node up.
+                    self._unanswered.pop(answer).then(ray.get(answer, timeout=_ANSWER_S))
 
     def close(self) -> None:
         self._watch.close()

@@ -9,19 +9,22 @@ import click
 import orchestrator
 from orchestrator.cli import options
 from orchestrator.cli.reply import Reply, command
+from orchestrator.errors import InputError
 
 
 @command
 @click.argument("run")
+@click.option("--watch", "-w", is_flag=True, help="Show the run live until it ends.")
 @options.storage
 @options.jobs_server
 @options.cluster
 def status(reply: Reply, **arguments: Any) -> None:
-    """Show where a run stands."""
-    from orchestrator.reporting.status_view import describe_status
+    """Show where a run stands, where its time went, and what slows it."""
+    from orchestrator.reporting.status_view import describe_ending, describe_status
 
     found = orchestrator.status(**arguments)
-    reply.give(found, describe_status(found))
+    ending = [describe_ending(found, options.way_there(arguments))]
+    reply.give(found, ending if arguments["watch"] else describe_status(found))
 
 
 @command
@@ -40,18 +43,43 @@ def list_(reply: Reply, **arguments: Any) -> None:
 
 @command
 @click.argument("run")
+@click.option("--csv", "is_csv", is_flag=True, help="Print CSV, with every digit.")
+@options.follow
 @options.storage
 @options.jobs_server
 @options.cluster
-def metrics(reply: Reply, **arguments: Any) -> None:
+def metrics(reply: Reply, is_csv: bool, follow: bool, **arguments: Any) -> None:
     """Show each step's loss, LR and other metrics."""
-    from orchestrator.reporting.status_view import describe_metrics
+    from orchestrator.reporting import metrics_view as view
 
+    if is_csv and reply.is_json:
+        raise InputError("--csv and --json are two forms of the same output. Leave one out.")
+    if follow:
+        coming = orchestrator.metrics(follow=follow, **arguments)
+        for line in (view.as_long_csv if is_csv else view.as_lines)(coming):
+            reply.write([] if reply.is_json else [line])
+        if not reply.is_json:
+            return
     rows = orchestrator.metrics(**arguments)
-    reply.give(
-        {"metrics": rows},
-        () if reply.is_json else describe_metrics(rows) if rows else ["No step is done yet."],
-    )
+    if reply.is_json:
+        reply.give({"metrics": rows}, ())
+    else:
+        reply.write(
+            view.as_csv(rows) if is_csv else view.as_table(rows) if rows else ["No step is done yet."]
+        )
+
+
+@command
+@click.argument("run")
+@click.argument("file")
+@options.storage
+def trace(reply: Reply, file: str, **arguments: Any) -> None:
+    """Write a timeline of every rank and attempt to FILE.
+
+    The job's step_marker says how fine it is.
+    """
+    path = orchestrator.trace(file=file, **arguments)
+    reply.give({"path": str(path)}, [f"Wrote {file}. Open it at https://ui.perfetto.dev."])
 
 
 @command
@@ -120,4 +148,4 @@ def resize(reply: Reply, ranks: int, **arguments: Any) -> None:
     reply.give(found, [f"Asked {found.name} to go on with {ranks} rank{'s' * (ranks > 1)}."])
 
 
-COMMANDS = [status, list_, metrics, logs, checkpoints, stop, resize]
+COMMANDS = [status, list_, metrics, trace, logs, checkpoints, stop, resize]

@@ -1,6 +1,5 @@
 """The options that several commands share. Each has the name of its verb's argument."""
 
-import shlex
 from typing import Any
 
 import click
@@ -32,6 +31,6 @@ quiet = click.option("--quiet", "-q", is_flag=True, help="Show only warnings and
 
 
 def way_there(arguments: dict[str, Any]) -> str:
-    """The option that named a cluster, as it would be typed again."""
-    given = (name for name in ("address", "cluster") if arguments[name])
-    return " ".join(f"--{name} {shlex.quote(arguments[name])}" for name in given)
+    from orchestrator.api import asking
+
+    return asking.way_there(arguments["address"], arguments["cluster"])

@@ -48,7 +48,7 @@ def command(function: Callable[..., None]) -> click.Command:
             with contextlib.redirect_stdout(sys.stderr) if is_json else contextlib.nullcontext():
                 function(reply, **arguments)
         except (InputError, RunError) as error:
-            tell(str(error))
+            tell("\n".join([str(error), *getattr(error, "__notes__", ())]))
             reply.fail(str(error), 2 if isinstance(error, InputError) else 1)
         except BrokenPipeError:
             raise  # Click ends quietly.

@@ -13,7 +13,6 @@ import click
 import orchestrator
 from orchestrator.cli import options
 from orchestrator.cli.reply import Reply, command
-from orchestrator.errors import InputError
 
 
 @command
@@ -90,7 +89,7 @@ def _as_one_object(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _write_whole(path: Path, lines: Iterable[str]) -> int:
-    from orchestrator.store import open_store
+    from orchestrator.api.locating import write_whole
 
     count = 0
 
@@ -100,12 +99,7 @@ def _write_whole(path: Path, lines: Iterable[str]) -> int:
             count += 1
             yield f"{line}\n".encode()
 
-    if path.exists() and not path.is_file():
-        raise InputError(f"--output is {path}, which is not a plain file. Name one, or leave --output out.")
-    try:
-        open_store(path.resolve().parent).put(path.resolve().name, chunks())
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Give another --output.") from None
+    write_whole(path, chunks())
     return count
 
 

@@ -38,6 +38,7 @@ class CommandController(ControlLoop):
     def _train(self, state: Training) -> State:
         crew, staffing = self._crew, self._staffing
         if len(state.paused) == len(crew.members):
+            self._keep_time()
             return (
                 Ended("succeeded", "every rank exited with status 0")
                 if state.pausing == "no"
@@ -55,6 +56,7 @@ class CommandController(ControlLoop):
 
     def _launch(self, ready: Sequence[Worker]) -> Training:
         mandate, journal = self._mandate, self._journal
+        self._keep_time()
         if not self.has_launched:
             launch = Launch(job=mandate.job, folder=str(mandate.folder), code=mandate.code.digest)
             self._ownership.record_launch(launch, mandate.code)
@@ -70,9 +72,11 @@ class CommandController(ControlLoop):
             for worker in workers:
                 self._crew.send(worker, m.Execute(variables=self._variables(worker, nodes, number)))
         attempt, count = self._crew.attempt, len(members)
-        journal.update(state="running", reason=None, attempt=attempt, ranks=describe_ranks(members))
-        journal.event("attempt", f"Running on {count} rank{'s' * (count > 1)}.", attempt=attempt, ranks=count)
-        return Training(attempt)
+        journal.update(state="running", reason=None, attempt=attempt, ranks=describe_ranks(self._crew))
+        state = self._under_way = Training(attempt, started=True)
+        text = f"Running on {count} rank{'s' * (count > 1)}."
+        journal.event("attempt", text, attempt=attempt, ranks=count, launched_at=state.launched_at)
+        return state
 
     def _variables(self, worker: Worker, nodes: Sequence[Sequence[Worker]], node: int) -> dict[str, str]:
         job, members, first = self._mandate.job, self._crew.members, self._crew.members[0].offer

@@ -1,6 +1,7 @@
 """Drives a recipe's run from its first worker to its last checkpoint."""
 
 from orchestrator.batching import micro_batch_setting
+from orchestrator.control.bottlenecks import Bottlenecks
 from orchestrator.control.crew import Lost, Worker
 from orchestrator.control.intake import Intake
 from orchestrator.control.loop import ControlLoop
@@ -9,6 +10,7 @@ from orchestrator.control.recorder import Recorder, describe_failure
 from orchestrator.control.restarts import Aftershock, Failure, GiveUp, Restart, explain
 from orchestrator.control.saves import Saves
 from orchestrator.control.states import Ended, Gathering, State, Training, Waiting
+from orchestrator.control.timekeeping import Account
 from orchestrator.errors import InputError, RunError
 from orchestrator.planning import describe_layout
 from orchestrator.rank import messages as m
@@ -23,12 +25,16 @@ class RecipeController(ControlLoop):
         super().__init__(mandate, ownership, journal)
         self._intake = Intake(mandate, ownership, journal)
         self._saves = Saves(mandate.job, ownership, journal, mandate.checkpoints, self._reach)
-        self._recorder = Recorder(journal)
+        self._recorder = Recorder(journal, self._timekeeper)
         self._is_exact = mandate.running_job.is_exact
 
     @property
     def saved_step(self) -> int:
         return self._saves.step
+
+    @property
+    def _account(self) -> Account | None:
+        return None if (account := super()._account) == "training" else account
 
     # The states.
 
@@ -111,6 +117,11 @@ class RecipeController(ControlLoop):
                     self._state = Gathering()
             case m.Measured():
                 self._measure(message)
+            case m.Timed():
+                if message.spans:
+                    self._recorder.spans(worker, message)
+                if self._bottlenecks and self._under_way and message.attempt == self._under_way.attempt:
+                    self._bottlenecks.add(message)
             case m.Started() | m.Saved() | m.Paused() | m.Broken():
                 if isinstance(self._state, Training) and message.attempt == self._state.attempt:
                     self._take_from_attempt(self._state, worker, message)
@@ -119,7 +130,9 @@ class RecipeController(ControlLoop):
         crew = self._crew
         match message:
             case m.Started():
-                is_first, state.started = not self.has_launched, True
+                self._keep_time()
+                is_first, state.started, self._under_way = not self.has_launched, True, state
+                self._bottlenecks = Bottlenecks(self._mandate.running_job, len(crew.members))
                 if is_first:
                     self._intake.launch(self._saves.newest)
                     self.has_launched = True
@@ -130,7 +143,7 @@ class RecipeController(ControlLoop):
                 self._recorder.note_layout(
                     describe_layout(self._mandate.running_job, len(crew.members)), message
                 )
-                self._recorder.started(message, crew.members, is_first=is_first)
+                self._recorder.started(message, crew, state.launched_at, is_first=is_first)
             case m.Saved():
                 if settled := self._saves.collect(message, len(crew.members), crew.now):
                     crew.tell_members(settled)
@@ -139,6 +152,8 @@ class RecipeController(ControlLoop):
             case m.Paused():
                 state.paused.add(worker.number)
                 if len(state.paused) == len(crew.members):
+                    self._timekeeper.book("checkpoints")
+                    self._review()
                     self._ending = Ended("succeeded", message.finished) if message.finished else self._ending
                     self._state = Gathering(is_saved=message.step == self._saves.step)
 

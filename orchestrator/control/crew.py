@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from orchestrator.rank.messages import (
     ShowStack,
     Ticket,
 )
-from orchestrator.rank.output import read_spool
+from orchestrator.rank.output import take_rest
 
 _CHECK_EVERY_S = 0.1
 _STACK_WAIT_S = 0.5
@@ -92,6 +93,10 @@ class Crew:
     def is_deadlocked(self) -> bool:
         ranks = [vitals for worker in self.members if (vitals := worker.vitals)]
         return is_deadlocked(ranks, self._formed_at, self._policy)
+
+    def is_quiet(self, worker: Worker) -> bool:
+        """Whether it has missed some heartbeats, though maybe not yet too many."""
+        return worker.line.heard_at is not None and self.now > worker.line.heard_at + 4 * self._beat_every_s
 
     def hire(self, wanted: int) -> None:
         """Up to `wanted` in all. Those that do not fit wait in Ray's queue, holding nothing."""
@@ -163,6 +168,7 @@ class Crew:
                 self.dismiss(worker)
             while self._workers and not at_once:
                 list(self.poll())
+            self.backend.await_calls(0 if at_once else _GOODBYE_S)
         finally:
             for worker in list(self._workers.values()):
                 self._remove(worker, kill=True)
@@ -229,18 +235,20 @@ class Crew:
                 self.send(worker, ShowStack())
         return None
 
-    def _print(self, worker: Worker, printed: Printed) -> None:
-        worker.printed = printed.offset
-        for text in printed.lines:
-            self._output(worker.rank, text)
+    def _print(self, worker: Worker, *batches: Printed) -> None:
+        for printed in batches:
+            worker.printed = printed.offset
+            for text in printed.lines:
+                self._output(worker.rank, text)
 
     def _remove(self, worker: Worker, *, kill: bool) -> None:
         del self._workers[worker.number]
         hello = worker.hello
         if hello and hello.process.is_local:  # A crashed worker's last words are still in its file.
-            for printed in read_spool(Path(hello.spool), worker.printed, to_end=True):
-                self._print(worker, printed)
-            Path(hello.spool).unlink(missing_ok=True)
+            self._print(worker, *take_rest(Path(hello.spool), worker.printed))
+        elif hello and kill:
+            fetch = partial(take_rest, Path(hello.spool), worker.printed)
+            self.backend.run_on(hello.node, fetch, lambda rest: self._print(worker, *rest))
         self.hub.forget(worker.number)
         if kill:
             self.backend.kill(worker.number, hello.node if hello else None, hello.process if hello else None)

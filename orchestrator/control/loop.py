@@ -6,12 +6,15 @@ import time
 from abc import ABC, abstractmethod
 
 from orchestrator.backends import Backend
+from orchestrator.control.bottlenecks import Bottlenecks
 from orchestrator.control.crew import Crew, Worker
 from orchestrator.control.mandate import Mandate
+from orchestrator.control.recorder import describe_ranks
 from orchestrator.control.restarts import RestartPolicy
 from orchestrator.control.signals import Interruption
 from orchestrator.control.staffing import Staffing
 from orchestrator.control.states import Ended, Gathering, State, Training, Waiting
+from orchestrator.control.timekeeping import Account, Timekeeper
 from orchestrator.errors import Interrupted
 from orchestrator.rank.messages import Message
 from orchestrator.runs.journal import Journal
@@ -31,6 +34,9 @@ class ControlLoop(ABC):
         self._state: State = Waiting()
         self._ending: Ended | None = None  # Where the run goes once it has saved.
         self._chores_at = 0.0
+        self._timekeeper = Timekeeper(journal)
+        self._under_way: Training | None = None
+        self._bottlenecks: Bottlenecks | None = None
         self.has_launched = False  # Until then, nothing has happened to the run.
 
     @property
@@ -46,13 +52,17 @@ class ControlLoop(ABC):
                 self._do_chores(interruption)
                 for worker, message in crew.poll():
                     self._take(worker, message)
+                self._note_attempt(self._state)
                 self._state = self._advance(self._state)
             return self._state
         except Interrupted:
             at_once = True
             raise
         finally:
+            self._note_attempt(None)
             crew.close(at_once=at_once)
+            self._timekeeper.book("startup")
+            self._timekeeper.publish()
 
     @abstractmethod
     def _take(self, worker: Worker, message: Message) -> None: ...
@@ -62,6 +72,34 @@ class ControlLoop(ABC):
 
     @abstractmethod
     def _train(self, state: Training) -> State: ...
+
+    @property
+    def _account(self) -> Account | None:
+        """What the time goes into. None while the ranks' own reports say."""
+        if isinstance(self._state, Training) and self._state.started:
+            return "training"
+        is_between_attempts = self.has_launched and not self._ending and not isinstance(self._state, Waiting)
+        return "recovery" if is_between_attempts else "startup"
+
+    def _keep_time(self) -> None:
+        if account := self._account:
+            self._timekeeper.book(account)
+        self._timekeeper.publish()
+
+    def _review(self) -> None:
+        """The health of an attempt's ranks."""
+        if self._under_way is self._state and self._journal.status.state == "running":
+            findings = self._bottlenecks.findings() if self._bottlenecks else []
+            advice = tuple(finding.advice for finding in findings)
+            self._journal.update(ranks=describe_ranks(self._crew, findings), advice=advice)
+
+    def _note_attempt(self, state: State | None) -> None:
+        """Records the end of the attempt that was under way, unless `state` is still that."""
+        if (last := self._under_way) and last is not state:
+            self._timekeeper.end_attempt()
+            text, step = f"Attempt {last.attempt} ended.", self._journal.status.step
+            self._journal.event("attempt ended", text, "detail", attempt=last.attempt, step=step)
+            self._under_way = None
 
     def _advance(self, state: State) -> State:
         match state:
@@ -79,6 +117,8 @@ class ControlLoop(ABC):
         if time.monotonic() < self._chores_at:
             return
         self._chores_at = time.monotonic() + _CHORES_EVERY_S
+        self._keep_time()
+        self._review()
         with contextlib.suppress(OSError):  # Trouble with the store delays the record, and not the training.
             self._journal.flush()
             for request in self._ownership.take_requests():

@@ -3,27 +3,30 @@
 import time
 from collections.abc import Sequence
 
-from orchestrator.control.crew import Lost, Worker
+from orchestrator.control.bottlenecks import Finding
+from orchestrator.control.crew import Crew, Lost, Worker
 from orchestrator.control.restarts import Failure
-from orchestrator.rank.messages import Failed, Measured, Started
+from orchestrator.control.timekeeping import Timekeeper
+from orchestrator.rank.messages import Failed, Measured, Started, Timed
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.records import RankStatus
+from orchestrator.runs.records import RankSpans, RankStatus
 
 
 class Recorder:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, timekeeper: Timekeeper) -> None:
         self._journal = journal
+        self._timekeeper = timekeeper
         self._last = (0, False)  # The place of the last row.
         self._furthest = 0
         self._failed_at: float | None = None
         self._redone = 0
 
-    def started(self, started: Started, members: Sequence[Worker], *, is_first: bool) -> None:
+    def started(self, started: Started, crew: Crew, launched_at: float, *, is_first: bool) -> None:
         step = started.step
         if is_first or started.source != "memory":
             self._redone += max(self._last[0] - step, 0)
             self._last, self._furthest = (step, False), max(self._furthest, step)
-        ranks = describe_ranks(members)
+        ranks = describe_ranks(crew)
         self._journal.update(
             state="running", reason=None, step=self._last[0], attempt=started.attempt, ranks=ranks
         )
@@ -33,9 +36,8 @@ class Recorder:
             "memory": f"step {step}",
         }
         text = f"Training on {len(ranks)} rank{'s' * (len(ranks) > 1)} from {origin[started.source]}."
-        self._journal.event(
-            "attempt", text, attempt=started.attempt, step=step, ranks=len(ranks), source=started.source
-        )
+        facts = {"attempt": started.attempt, "step": step, "ranks": len(ranks), "source": started.source}
+        self._journal.event("attempt", text, "notice", launched_at=launched_at, **facts)
 
     def note_layout(self, layout: str, started: Started) -> None:
         earlier = self._journal.status.layout
@@ -49,10 +51,18 @@ class Recorder:
             return False
         self._last = step, _ = measured.place
         self._journal.measure(measured.row)
+        self._timekeeper.measured(measured)
         if step <= self._furthest:
             return False
         self._furthest = step
         return True
+
+    def spans(self, worker: Worker, timed: Timed) -> None:
+        is_local = worker.hello and worker.hello.process.is_local
+        lag_us = 0 if is_local else time.time_ns() // 1000 - timed.sent_us
+        self._journal.spans(
+            RankSpans(attempt=timed.attempt, rank=timed.rank, lag_us=lag_us, spans=timed.spans)
+        )
 
     def recovered(self) -> None:
         if self._failed_at is not None:
@@ -70,10 +80,20 @@ class Recorder:
             self._journal.event("traceback", failure.traceback.rstrip(), "detail", rank=rank)
 
 
-def describe_ranks(members: Sequence[Worker]) -> tuple[RankStatus, ...]:
+def describe_ranks(crew: Crew, findings: Sequence[Finding] = ()) -> tuple[RankStatus, ...]:
+    found = {rank: finding.health for finding in findings for rank in finding.ranks}
     return tuple(
-        RankStatus(rank=worker.rank, pid=worker.hello.process.pid, node=worker.line.address)
-        for worker in members
+        RankStatus(
+            rank=worker.rank,
+            pid=worker.hello.process.pid,
+            node=worker.line.address,
+            health="silent"
+            if crew.is_quiet(worker)
+            else "leaving"
+            if worker.leaving
+            else found.get(worker.rank, "ok"),
+        )
+        for worker in crew.members
         if worker.hello
     )
 

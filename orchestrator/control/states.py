@@ -4,6 +4,7 @@ Waiting ──> Gathering <──> Training
    ^────────────┴──> Ended
 """
 
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -23,6 +24,7 @@ class Gathering:
 @dataclass
 class Training:
     attempt: int
+    launched_at: float = field(default_factory=time.time)
     started: bool = False
     pausing: Literal["no", "yes", "after a save"] = "no"
     paused: set[int] = field(default_factory=set)

@@ -7,6 +7,7 @@ from orchestrator.rank.faults import Fault, RankPhase
 from orchestrator.rank.group import Group, GroupBroken
 from orchestrator.rank.link import Link, Superseded
 from orchestrator.rank.messages import Fired
+from orchestrator.rank.stopwatch import Stopwatch
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Attempt:
     link: Link
     group: Group
     faults: list[Fault] = field(default_factory=list)
+    watch: Stopwatch = field(default_factory=Stopwatch)
 
     def reach(self, phase: RankPhase, step: int) -> list[Fault]:
         """Lets the faults that are due here fire, and returns them, on every rank."""

@@ -10,7 +10,7 @@ from orchestrator.checkpoint.manifest import BestScore
 from orchestrator.errors import InputError
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.group import GroupBroken
-from orchestrator.rank.layouts.interface import Passes
+from orchestrator.rank.layouts.interface import Passes, Work
 from orchestrator.rank.link import Superseded
 from orchestrator.rank.loader import Loader, Portion
 from orchestrator.rank.replica import Replica
@@ -59,7 +59,12 @@ def run_over(
     with replica.in_eval_mode():
         while (own := next(rounds, None)) is not None:
             results = passes.forward(
-                (partial(run, portion), load(own[n:])) for n, (portion, _) in enumerate(own)
+                Work(
+                    partial(run, portion),
+                    load(own[n:]),
+                    attempt.watch.micro_batch(split, portion.number, counts),
+                )
+                for n, (portion, counts) in enumerate(own)
             )
             yield from (
                 (portion, result) for (portion, counts), result in zip(own, results, strict=False) if counts

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from orchestrator.batching import Batcher, Draw
 from orchestrator.errors import InputError
 from orchestrator.rank.loader import Loader, Portion
+from orchestrator.rank.stopwatch import Stopwatch
 
 
 class Turn(NamedTuple):
@@ -19,7 +20,10 @@ class Turn(NamedTuple):
 
 
 class Feed:
-    def __init__(self, loader: Loader, batcher: Batcher, turns: Callable[[int], list[Turn]]) -> None:
+    def __init__(
+        self, loader: Loader, batcher: Batcher, turns: Callable[[int], list[Turn]], watch: Stopwatch
+    ) -> None:
+        self._watch = watch
         self._loader = loader
         self._batcher = batcher
         self._turns = turns
@@ -28,7 +32,10 @@ class Feed:
         portions = self._portions(draw, done)
         for place, turn in enumerate(self._turns(len(draw.micro_batches))):
             forecast = partial(self._forecast, draw, portions[place:])
-            yield turn, portions[place], self._loader.load(portions[place], forecast)
+            self._watch.switch("data")
+            batch = self._loader.load(portions[place], forecast)
+            self._watch.switch("compute")
+            yield turn, portions[place], batch
 
     def _portions(self, draw: Draw, done: int) -> list[Portion]:
         turns = self._turns(len(draw.micro_batches))

@@ -9,7 +9,7 @@ from orchestrator.planning import Inventory, RankPlan
 from orchestrator.process import ProcessId
 from orchestrator.rank.faults import Fault
 from orchestrator.runs.code import Code
-from orchestrator.runs.records import Claim, Platform, Row
+from orchestrator.runs.records import Claim, Platform, Row, Span
 from orchestrator.spec import Job
 from orchestrator.value import Value
 
@@ -206,12 +206,26 @@ class Started(Message):
 class Measured(Message):
     attempt: int
     row: Row
+    seconds: float | None = None  # The step's, unless it was the attempt's first.
+    stalled_s: float = 0.0  # Spent on checkpoints since the row before.
     weights: dict[str, str] | None = None  # Each tensor's hash, if the attempt traces them.
 
     @property
     def place(self) -> tuple[int, bool]:
         """Sorts rows as they happen: a step, then its evaluation."""
         return int(self.row["step"] or 0), "loss" not in self.row
+
+
+class Timed(Message):
+    """Where the rank's time has gone since its last such message."""
+
+    attempt: int
+    rank: int
+    steps: int
+    passes: int
+    seconds: dict[str, float]  # By phase.
+    spans: tuple[Span, ...]
+    sent_us: int
 
 
 class Saved(Message):

@@ -39,6 +39,13 @@ def read_spool(spool: Path, offset: int, *, to_end: bool) -> Iterator[Printed]:
             yield Printed(lines=tuple(shown), offset=offset)
 
 
+def take_rest(spool: Path, offset: int) -> list[Printed]:
+    """What a worker that is gone left unsent. The file goes too."""
+    rest = list(read_spool(spool, offset, to_end=True))
+    spool.unlink(missing_ok=True)
+    return rest
+
+
 class Spool:
     def __init__(self, send: Callable[[Printed], None]) -> None:
         descriptor, name = tempfile.mkstemp(prefix="orchestrator-", suffix=".log")

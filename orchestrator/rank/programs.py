@@ -34,6 +34,7 @@ from orchestrator.rank.messages import (
     Unreadable,
 )
 from orchestrator.rank.replica import Replica
+from orchestrator.rank.stopwatch import Stopwatch
 from orchestrator.rank.training import Loop, Trainer
 from orchestrator.rank.user_code import UserCode
 from orchestrator.spec import Job
@@ -138,7 +139,8 @@ class Programs:
         link, trainer = self._link, self._trainer
         assert trainer is not None
         if isinstance(order, Train):
-            Loop(trainer, Attempt(link, group, list(order.faults)), order, signals).run()
+            watch = Stopwatch(link.send, order.attempt, order.rank, self._build.job.step_marker)
+            Loop(trainer, Attempt(link, group, list(order.faults), watch), order, signals).run()
         else:
             attempt = Attempt(link, group)
             _require_split(order.task, self._ingredients)

@@ -39,6 +39,7 @@ class Stepper:
         finally:
             replica.buffers.rewind()
         self.word = outcome.word
+        self._attempt.watch.switch("update")
         return self._update(draw, outcome)
 
     def _update(self, draw: Draw, outcome: Outcome) -> Row:

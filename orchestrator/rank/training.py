@@ -15,6 +15,7 @@ from orchestrator.rank.healing import heal
 from orchestrator.rank.link import Link, Signals, Superseded
 from orchestrator.rank.loader import Loader
 from orchestrator.rank.messages import RETRY_AFTER_S, Measured, Paused, Started, Train
+from orchestrator.rank.profiling import Profiler
 from orchestrator.rank.replica import Replica
 from orchestrator.rank.saving import Saver
 from orchestrator.rank.step import Stepper
@@ -51,18 +52,26 @@ class Loop:
         self._in_flight: int | None = None
         self._is_durable = True  # Whether the last save was committed.
         self._passes = self._replica.layout.passes(self._replica, trainer.loader, attempt)
+        self._profiler = Profiler(self._job.profile, trainer.store, attempt, order)
 
     def run(self) -> None:
         try:
-            self._train()
+            with contextlib.closing(self._profiler):
+                ending = self._train()
         except GroupBroken:
             raise
         except Exception:
             with contextlib.suppress(Superseded):  # A save in flight is sound, and may be all that is left.
                 self._await_commit()
             raise
+        finally:
+            self._attempt.watch.switch(None)
+            self._attempt.watch.report()
+        step = self._replica.progress.step
+        self._attempt.link.send(Paused(attempt=self._order.attempt, step=step, finished=ending))
 
-    def _train(self) -> None:
+    def _train(self) -> str | None:
+        """Returns why there is nothing left to train, if that is so."""
         replica, attempt, signals = self._replica, self._attempt, self._signals
         save, pause = self._join() or self._order.only_to_save, self._order.only_to_save
         stepper = Stepper(replica, self._passes, attempt)
@@ -76,20 +85,23 @@ class Loop:
             )
             if ending or pause:
                 break
-            draw = replica.batcher.draw(replica.progress.position)
-            self._report(stepper.step(draw, signals.take_requests))
+            step = replica.progress.step + 1
+            with self._profiler.step(step), attempt.watch.step(step):
+                row = stepper.step(replica.batcher.draw(replica.progress.position), signals.take_requests)
+            self._report(row)
             save, pause = stepper.word
         self._await_commit()
         while not (self._job.is_exact or self._is_durable):  # The state ends with the attempt.
             time.sleep(RETRY_AFTER_S)
             self._begin_save()
             self._await_commit()
-        attempt.link.send(Paused(attempt=self._order.attempt, step=replica.progress.step, finished=ending))
+        return ending
 
     def _join(self) -> bool:
         """Returns whether a save was cut short, and is still owed."""
         trainer, attempt, order = self._trainer, self._attempt, self._order
         source = heal(self._replica, attempt, trainer.store, order.checkpoint)
+        attempt.watch.at_step = self._replica.progress.step
         rows = [measured.model_dump() for measured in trainer.unrecorded]
         reports = attempt.group.gather((rows, trainer.saver.last_begun))
         known = {
@@ -130,7 +142,8 @@ class Loop:
             return False
         if not (self._is_due(job.evaluate.every) or self._ending()):
             return False
-        row = evaluate("eval", replica, self._passes, self._trainer.loader, self._attempt, self._save_now)
+        with self._attempt.watch.during("evaluation"):
+            row = evaluate("eval", replica, self._passes, self._trainer.loader, self._attempt, self._save_now)
         try:
             best = judge(row, job.checkpoint.best or Best.model_validate({}), progress.best, progress.step)
         except InputError:
@@ -156,7 +169,8 @@ class Loop:
     def _begin_save(self) -> None:
         save = SaveId(self._replica.progress.step, self._order.owner, self._order.attempt)
         self._signals.settled = None
-        self._trainer.saver.begin(save, self._frozen_hashes, self._attempt)
+        with self._attempt.watch.during("checkpoint"):
+            self._trainer.saver.begin(save, self._frozen_hashes, self._attempt)
         self._saved_step = self._in_flight = save.step
 
     def _save_now(self) -> None:
@@ -166,7 +180,8 @@ class Loop:
     def _await_commit(self) -> None:
         signals, step = self._signals, self._in_flight
         if step is not None:
-            self._attempt.link.wait(lambda: signals.settled and signals.settled.step == step)
+            with self._attempt.watch.during("checkpoint"):
+                self._attempt.link.wait(lambda: signals.settled and signals.settled.step == step)
             assert signals.settled is not None
             self._frozen_hashes, self._in_flight = signals.settled.frozen, None
             self._is_durable = signals.settled.is_committed
@@ -177,7 +192,12 @@ class Loop:
         if self._order.trace_weights:
             tensors = named_tensors(self._replica.model)
             weights = {names[0]: digest(as_bytes(local(tensor).cpu())) for names, tensor in tensors.items()}
-        unrecorded.append(Measured(attempt=self._order.attempt, row=row, weights=weights))
+        watch, attempt = self._attempt.watch, self._order.attempt
+        unrecorded.append(
+            Measured(
+                attempt=attempt, row=row, seconds=watch.step_s, stalled_s=watch.take_stall(), weights=weights
+            )
+        )
         if self._attempt.group.rank == 0:
             link.send(unrecorded[-1])
         while unrecorded and unrecorded[0].place[0] < link.recorded:

@@ -1,4 +1,4 @@
-"""Shows a run while it trains: a bar on a terminal, and plain lines at a calm rate anywhere else."""
+"""Shows a run while it trains: a panel on a terminal, and plain lines at a calm rate anywhere else."""
 
 import contextlib
 import sys
@@ -6,53 +6,68 @@ import time
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+from rich.live import Live
 from rich.text import Text
 
-from orchestrator.reporting.status_view import describe_ending, describe_numbers, describe_step
+from orchestrator.errors import RunError
+from orchestrator.reporting.panel import render_panel
+from orchestrator.reporting.status_view import (
+    describe_ending,
+    describe_numbers,
+    describe_step,
+    describe_way_on,
+)
 from orchestrator.reporting.terminal import printable, tell
 from orchestrator.runs.records import Event, LogLine, Status
 
-_LINE_EVERY_S = 5.0
-_BAR_EVERY_S = 0.05
+_MOST_S_BETWEEN_LINES = 60.0
 
 
 class ProgressView:
     """A journal's watcher. With `quiet` it shows warnings alone.
 
-    A rank that `shares_terminal` prints for itself, and may open a debugger, so it gets no bar in its way.
+    A rank that `shares_terminal` prints for itself, and may open a debugger, so it gets no panel in its way.
+    `way_there` is the option that names the run's cluster.
     """
 
-    def __init__(self, *, quiet: bool = False, shares_terminal: bool = False) -> None:
+    least_s_between_lines = 5.0
+
+    def __init__(self, *, quiet: bool = False, shares_terminal: bool = False, way_there: str = "") -> None:
         self._quiet = quiet
         self._shares_terminal = shares_terminal
+        self._way_there = way_there
         self._status: Status | None = None
-        self._shown_at = 0.0
-        self._bar: Progress | None = None
+        self._began_at, self._next_line_at = time.monotonic(), 0.0
+        self._advised: set[str] = set()
+        self._live: Live | None = None
         console = Console(file=sys.stderr)
         if console.is_interactive and not quiet and not shares_terminal:
-            numbers = TextColumn("{task.fields[numbers]}", markup=False)
-            columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(24), numbers
-            self._bar = Progress(*columns, TimeRemainingColumn(), console=console, transient=True)
-            self._task = self._bar.add_task("starting", total=None, numbers="")
+            self._live = Live(
+                console=console,
+                get_renderable=lambda: render_panel(self._status, console),
+                refresh_per_second=5,
+                transient=True,
+            )
 
     def __enter__(self) -> Self:
-        if self._bar:
-            self._bar.start()
+        if self._live:
+            self._live.start()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._bar:
+        live, self._live, status = self._live, None, self._status
+        if live:
             with contextlib.suppress(OSError):
-                self._bar.stop()
-            self._bar = None
-        # The caller has no status to show, since it gets the interruption.
-        if isinstance(error, KeyboardInterrupt) and self._status and self._status.state == "stopped":
-            self.say(describe_ending(self._status))
+                live.stop()
+        # The caller has no status to show, since it gets the error.
+        if isinstance(error, KeyboardInterrupt) and status and status.state == "stopped":
+            self.say(describe_ending(status, self._way_there))
+        elif isinstance(error, RunError) and status and status.state == "failed":
+            error.add_note(describe_way_on(status, self._way_there))
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, style: str = "") -> None:
         if not self._quiet:
-            self._print(text, "")
+            self._print(text, style)
 
     def warn(self, text: str) -> None:
         self._print(f"warning: {text}", "yellow")
@@ -60,6 +75,8 @@ class ProgressView:
     def on_event(self, event: Event) -> None:
         if event.level == "warning":
             self.warn(event.text)
+        elif event.kind == "recovered":
+            self.say(event.text, "green")
         elif event.level == "notice":
             self.say(event.text)
 
@@ -68,26 +85,31 @@ class ProgressView:
             self.say(f"[rank {line.rank}] {line.text}")
 
     def on_status(self, status: Status) -> None:
-        before, self._status, now = self._status, status, time.monotonic()
-        if before and status.evaluation and status.evaluation is not before.evaluation:
+        before = self._status
+        if before and status.evaluation and status.evaluation != before.evaluation:
             self.say(f"step {status.evaluation['step']}  {describe_numbers(status.evaluation)}")
+        self.show(status)
+
+    def show(self, status: Status) -> None:
+        """`on_status` without the evaluations, for a view that is told of those in words."""
+        before, self._status, now = self._status, status, time.monotonic()
         has_stepped = before is not None and status.step > before.step and status.state == before.state
-        if self._bar and (not has_stepped or now > self._shown_at + _BAR_EVERY_S):
-            self._shown_at = now
-            self._bar.update(
-                self._task,
-                description=status.state,
-                total=status.steps,
-                completed=status.step,
-                numbers=describe_step(status),
-            )
-        elif not self._bar and has_stepped and now > self._shown_at + _LINE_EVERY_S:
-            self._shown_at = now
+        if has_stepped and now >= self._next_line_at:
+            pause_s = max(self.least_s_between_lines, (now - self._began_at) / 30)
+            self._next_line_at = now + min(pause_s, _MOST_S_BETWEEN_LINES)
+            self._tell_progress(status)
+
+    def _tell_progress(self, status: Status) -> None:
+        if self._live is None:
             self.say(describe_step(status))
+            for advice in status.advice:  # Its figures change all the time, and its remedy does not.
+                if (remedy := advice.partition(". ")[2]) not in self._advised:
+                    self._advised.add(remedy)
+                    self.say(advice)
 
     def _print(self, text: str, style: str) -> None:
-        if self._bar is None:
+        if (live := self._live) is None:
             tell(text)
             return
         with contextlib.suppress(OSError):
-            self._bar.console.print(Text(printable(text), style), soft_wrap=True)
+            live.console.print(Text(printable(text), style), soft_wrap=True)

@@ -1,38 +1,71 @@
-"""A run's status, metrics and checkpoints as plain text."""
+"""A run's status as plain text."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from orchestrator.runs.records import Row, Status
+from orchestrator.reporting.figures import spell_number, spell_rate, spell_seconds
+from orchestrator.runs.records import Row, Status, WallTime
+
+_ACCOUNTS = {"startup": "start-up", "checkpoints": "checkpoint stalls", "redone": "redone work"}
 
 
 def describe_step(status: Status) -> str:
     numbers: Row = {} if status.lr is None else {"loss": status.loss, "lr": status.lr}
-    return f"step {_progress(status)}  {describe_numbers(numbers)}".rstrip()
+    parts = [f"step {_progress(status)}", describe_numbers(numbers)]
+    if status.pace:
+        parts.append(spell_rate(status.pace))
+    if status.state == "running" and status.seconds_left:
+        parts.append(f"{spell_seconds(status.seconds_left)} left")
+    return "  ".join(filter(None, parts))
 
 
 def describe_numbers(row: Row) -> str:
-    return "  ".join(f"{name} {_number(value)}" for name, value in row.items() if name != "step")
+    return "  ".join(f"{name} {spell_number(value)}" for name, value in row.items() if name != "step")
 
 
 def describe_ending(status: Status, way_there: str = "") -> str:
     """The result, where it is, and what to type next. `way_there` is the option that names its cluster."""
     place = shlex.quote(status.path if way_there else short_path(status.path))
     if status.is_live:
-        return f"{status.name} is on the cluster. To watch it: orchestrator logs -f {place} {way_there}"
+        return (
+            f"{status.name} is on the cluster. To watch it: orchestrator status --watch {place} {way_there}"
+        )
     head = f"{status.name} {status.state}" + (f" at step {_progress(status)}" if status.steps else "")
     lines = [f"{head}: {status.reason}." if status.reason else f"{head}."]
     if status.evaluation.get("step") == status.step:
         lines.append(describe_numbers(status.evaluation))
+    return "\n".join([*lines, *status.advice, describe_way_on(status, way_there)])
+
+
+def describe_way_on(status: Status, way_there: str = "") -> str:
+    """Where a run that has ended is, and what to type next."""
+    path = status.path if way_there else short_path(status.path)
+    place, there = shlex.quote(path), f" {way_there}" if way_there else ""
+    resume = f"orchestrator resume {place}{' --submit' * bool(there)}{there}"
+    lines = [f"It ran for {spell_seconds(status.time.total)}, and is in {path}."]
     if status.state == "succeeded" and status.checkpoint:
+        lines.append(f"To see the curves: orchestrator report {place} report.html")
         lines.append(f"To get the weights: orchestrator export {place} model")
     elif status.state == "stopped" and not status.attempt:
         lines.append("It had not begun to train. To start it, repeat the command.")
-    elif status.state == "stopped":
-        there = f" --submit {way_there}" if way_there else ""
-        lines.append(f"To continue, repeat the command, or: orchestrator resume {place}{there}")
+    elif status.state in ("stopped", "lost"):
+        lines.append(f"To continue, repeat the command, or: {resume}")
+    else:
+        lines.append(f"To see all that it printed: orchestrator logs {place}{there}")
+        if status.state == "failed":
+            lines.append("Once the cause is fixed, repeat the command.")
     return "\n".join(lines)
+
+
+def describe_time(spent: WallTime) -> str:
+    """Whatever took no time is left out."""
+    parts = (
+        f"{_ACCOUNTS.get(name, name)} {spell_seconds(seconds)} ({seconds / spent.total:.0%})"
+        for name, seconds in spent
+        if seconds
+    )
+    return "\n".join([f"{spell_seconds(spent.total)} in all", *parts]) if spent.total else ""
 
 
 def describe_status(status: Status) -> Iterator[str]:
@@ -44,20 +77,18 @@ def describe_status(status: Status) -> Iterator[str]:
         ("evaluation", evaluation and f"step {evaluation['step']}  {describe_numbers(evaluation)}"),
         ("checkpoint", f"step {status.checkpoint}" if status.checkpoint else "none"),
         ("restarts", status.restarts),
-        *((f"rank {rank.rank}", f"pid {rank.pid} on {rank.node}") for rank in status.ranks),
+        *((f"rank {rank.rank}", f"pid {rank.pid} on {rank.node}, {rank.health}") for rank in status.ranks),
+        ("time", describe_time(status.time)),
+        *(("slowed by", advice) for advice in status.advice),
         *(("bits may differ", caveat) for caveat in status.caveats),
     ]
-    return tabulate([(name, str(value)) for name, value in facts if value])
+    lines = ((name, str(value).splitlines()) for name, value in facts if value)
+    return tabulate([("" if n else name, line) for name, value in lines for n, line in enumerate(value)])
 
 
 def describe_runs(runs: Iterable[Status]) -> Iterator[str]:
-    rows = ((s.name, s.state, _progress(s), _number(s.loss), str(len(s.ranks) or "-")) for s in runs)
+    rows = ((s.name, s.state, _progress(s), spell_number(s.loss), str(len(s.ranks) or "-")) for s in runs)
     return tabulate([("name", "state", "step", "loss", "ranks"), *rows])
-
-
-def describe_metrics(rows: Sequence[Row]) -> Iterator[str]:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    return tabulate([names, *([_number(row.get(name)) for name in names] for row in rows)])
 
 
 def tabulate(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -74,7 +105,3 @@ def short_path(path: str) -> str:
 
 def _progress(status: Status) -> str:
     return f"{status.step}/{status.steps}" if status.steps else str(status.step)
-
-
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,12 +1,12 @@
 """Reads a run's folder. Anyone may, at any time; only the owner writes."""
 
 import heapq
-import itertools
 import json
 import math
+import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import TypeVar
 
@@ -14,7 +14,18 @@ from pydantic import ValidationError
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.code import Code
-from orchestrator.runs.records import FORMAT, Claim, Event, Launch, LogLine, Request, Row, Status
+from orchestrator.runs.records import (
+    FORMAT,
+    Claim,
+    Event,
+    Launch,
+    LogLine,
+    Pace,
+    RankSpans,
+    Request,
+    Row,
+    Status,
+)
 from orchestrator.runs.segments import read_segments
 from orchestrator.store import Store
 from orchestrator.value import Value
@@ -29,8 +40,26 @@ def owner_key(owner: int, name: str) -> str:
     return f"owners/{owner:06d}/{name}"
 
 
+def profile_key(owner: int, attempt: int, rank: int) -> str:
+    """TensorBoard's profiler takes what comes before the first dot for the worker's name."""
+    return f"profiles/rank-{rank}.{owner}-{attempt}.pt.trace.json"
+
+
 def code_key(digest: str) -> str:
     return f"code/{digest}.json"
+
+
+def each_once(recorded: Iterable[Row]) -> list[Row]:
+    """A step that was redone replaces itself and all that had followed it. An evaluation joins its step."""
+    rows: list[Row] = []
+    for row in recorded:
+        if "loss" in row:
+            while rows and (rows[-1]["step"] or 0) >= (row["step"] or 0):
+                rows.pop()
+            rows.append(row)
+        elif earlier := next((old for old in reversed(rows) if old["step"] == row["step"]), None):
+            earlier.update(row)
+    return rows
 
 
 def _as_line(event: Event) -> LogLine:
@@ -95,22 +124,29 @@ class RunFolder:
         return code
 
     def metrics(self) -> list[Row]:
-        """Each step once. A step that was redone replaces itself and all that had followed it."""
-        rows: list[Row] = []
-        for owner, last_step in self.line().items():
-            for row in map(json.loads, read_segments(self.store, owner_key(owner, "metrics"))):
-                if row["step"] > last_step:
-                    continue
-                if "loss" in row:
-                    while rows and (rows[-1]["step"] or 0) >= row["step"]:
-                        rows.pop()
-                    rows.append(row)
-                elif earlier := next((old for old in reversed(rows) if old["step"] == row["step"]), None):
-                    earlier.update(row)  # An evaluation.
-        return rows
+        return each_once(self.rows_after({}))
 
-    def events(self) -> Iterator[Event]:
-        return self._stream(Event, "events")
+    def events(self, owner: int | None = None) -> Iterator[Event]:
+        return self._stream(Event, "events", owner)
+
+    def paces(self) -> list[Pace]:
+        """About one for each second of training, in the order of steps, along the same line as `metrics`."""
+        paces: list[Pace] = []
+        for owner, last_step in self.line().items():
+            for pace in map(Pace.model_validate_json, read_segments(self.store, owner_key(owner, "pace"))):
+                while paces and paces[-1].step > pace.step - pace.steps and pace.step <= last_step:
+                    paces.pop()
+                paces += [pace] * (pace.step <= last_step)
+        return paces
+
+    def spans(self) -> Iterator[RankSpans]:
+        return self._stream(RankSpans, "spans")
+
+    def profiles(self) -> Iterator[tuple[int, int, str]]:
+        """Each one's attempt, rank and key."""
+        for key in self.store.list("profiles"):
+            if found := re.fullmatch(r"profiles/rank-(\d+)\.\d+-(\d+)\.pt\.trace\.json", key):
+                yield int(found[2]), int(found[1]), key
 
     def logs(self) -> Iterator[LogLine]:
         """What the ranks printed, with the controller's events in their places."""
@@ -119,19 +155,31 @@ class RunFolder:
 
     def logs_after(self, read: dict[str, int]) -> list[LogLine]:
         """The lines that are new. `read` has the bytes already seen of each segment, and is moved on."""
-        lines: list[LogLine] = []
-        moved = {}  # Only once all is read, so that a failure skips nothing.
-        for owner, name in itertools.product(self.owners(), ("events", "logs")):
-            for key, size in self.store.list(owner_key(owner, name)).items():
-                if key.endswith(".jsonl") and size > (start := read.get(key, 0)):
-                    *records, cut_off = (data := self.store.get(key)[start:]).split(b"\n")
-                    moved[key] = start + len(data) - len(cut_off)
-                    if name == "logs":
-                        lines += map(LogLine.model_validate_json, records)
-                    else:
-                        lines += map(_as_line, map(Event.model_validate_json, records))
+        moved = dict(read)  # Taken over only once all is read, so that a failure skips nothing.
+        lines = [
+            *map(_as_line, self._stream(Event, "events", read=moved)),
+            *self._stream(LogLine, "logs", read=moved),
+        ]
         read.update(moved)
         return sorted(lines, key=lambda line: line.time)
+
+    def events_after(self, read: dict[str, int]) -> list[Event]:
+        moved = dict(read)
+        events = list(self._stream(Event, "events", read=moved))
+        read.update(moved)
+        return events
+
+    def rows_after(self, read: dict[str, int]) -> list[Row]:
+        """As recorded: an evaluation is a row of its own, and a step that was redone comes again."""
+        moved = dict(read)
+        rows = [
+            row
+            for owner, last_step in self.line().items()
+            for row in map(json.loads, read_segments(self.store, owner_key(owner, "metrics"), moved))
+            if row["step"] <= last_step
+        ]
+        read.update(moved)
+        return rows
 
     def request(self, request: Request) -> int:
         """Addressed to the present owner, whose number is returned, so that a later one never obeys it."""
@@ -140,9 +188,11 @@ class RunFolder:
         self.store.put(key, request.model_dump_json().encode(), durable=False)
         return owner
 
-    def _stream(self, kind: type[Record], name: str) -> Iterator[Record]:
-        for owner in self.owners():
-            yield from map(kind.model_validate_json, read_segments(self.store, owner_key(owner, name)))
+    def _stream(
+        self, kind: type[Record], name: str, only: int | None = None, read: dict[str, int] | None = None
+    ) -> Iterator[Record]:
+        for owner in [only] if only else self.owners():
+            yield from map(kind.model_validate_json, read_segments(self.store, owner_key(owner, name), read))
 
     def _read(self, kind: type[Record], key: str) -> Record | None:
         try:

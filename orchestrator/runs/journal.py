@@ -1,11 +1,14 @@
-"""The owner's account of the run: status, events, metrics and logs."""
+"""The owner's account of the run: status, events, metrics, timings and logs."""
 
 import json
 import time
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from orchestrator.runs.ownership import Ownership
-from orchestrator.runs.records import Event, LogLine, Row, Status
+from orchestrator.runs.records import Event, LogLine, Pace, RankSpans, Row, Status
+
+MOST_SPAN_BYTES = 64 * 2**20
 
 
 class Watcher(Protocol):
@@ -21,6 +24,9 @@ class Journal:
         self._ownership = ownership
         self._watcher = watcher
         self._metrics, self._events, self._logs = map(ownership.open_stream, ("metrics", "events", "logs"))
+        self._paces = ownership.open_stream("pace")
+        self._spans = ownership.open_stream("spans", MOST_SPAN_BYTES)
+        self._subscribers: list[Callable[[Row], None]] = []
 
     @property
     def status(self) -> Status:
@@ -45,12 +51,25 @@ class Journal:
             self.update(caveats=(*self.status.caveats, reason))
             self.event("caveat", f"The same bits are no longer guaranteed: {reason}.", "warning")
 
+    def subscribe(self, callback: Callable[[Row], None]) -> None:
+        """It gets each row as that is recorded, and must not wait for anything."""
+        self._subscribers.append(callback)
+
     def measure(self, row: Row) -> None:
         self._metrics.add(json.dumps(row))
         if "loss" in row:
-            self.update(step=row["step"], loss=row["loss"], lr=row["lr"])
+            losses = self.status.losses.after(int(row["step"] or 0), row["loss"])
+            self.update(step=row["step"], loss=row["loss"], lr=row["lr"], losses=losses)
         else:
             self.update(evaluation=row)
+        for callback in self._subscribers:
+            callback(row)
+
+    def pace(self, pace: Pace) -> None:
+        self._paces.add(pace.model_dump_json())
+
+    def spans(self, spans: RankSpans) -> None:
+        self._spans.add(spans.model_dump_json())
 
     def output(self, rank: int, text: str) -> None:
         line = LogLine(time=time.time(), rank=rank, text=text)

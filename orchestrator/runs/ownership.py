@@ -18,7 +18,7 @@ from orchestrator.process import ProcessId
 from orchestrator.runs.code import Code
 from orchestrator.runs.folder import RunFolder, code_key, owner_key
 from orchestrator.runs.records import Claim, Launch, Request, Status
-from orchestrator.runs.segments import SegmentWriter
+from orchestrator.runs.segments import Allowance, SegmentWriter
 from orchestrator.store import Unreachable, patiently
 from orchestrator.store.patience import PATIENCE_S
 
@@ -106,8 +106,10 @@ class Ownership:
         if self.hasty.claim(self.number + 1) or self.hasty.claim(self.number) != self._claim:
             raise TakenOver(f"{self.run.name} was taken over or moved, so this controller leaves it alone.")
 
-    def open_stream(self, name: str) -> SegmentWriter:
-        self._streams.append(stream := SegmentWriter(self.hasty.store, self.key(name)))
+    def open_stream(self, name: str, most_bytes: int | None = None) -> SegmentWriter:
+        store, earlier = self.hasty.store, (owner_key(owner, name) for owner in range(1, self.number))
+        on_close = Allowance(store, earlier, most_bytes).add if most_bytes else None
+        self._streams.append(stream := SegmentWriter(store, self.key(name), on_close))
         return stream
 
     def record_launch(self, launch: Launch, code: Code) -> None:

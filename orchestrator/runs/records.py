@@ -1,17 +1,20 @@
 """What a run's folder holds, apart from checkpoints and code."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field, JsonValue
 
 from orchestrator.planning import Pins
+from orchestrator.planning.placement_map import PlacementMap
 from orchestrator.process import ProcessId
+from orchestrator.runs.trend import Trend
 from orchestrator.spec import Job
 from orchestrator.value import Value
 
 FORMAT = 1
 
 State = Literal["pending", "running", "recovering", "stopped", "succeeded", "failed", "lost"]
+Health = Literal["ok", "slow", "starved", "silent", "leaving"]
 Row = dict[str, int | float | None]  # One step's metrics. A value that is not finite is None.
 
 
@@ -28,6 +31,32 @@ class RankStatus(Value):
     rank: int
     pid: int
     node: str
+    health: Health = "ok"
+
+
+class WallTime(Value):
+    """The seconds for which a controller has held the run, by what they went into."""
+
+    training: float = 0.0
+    evaluation: float = 0.0
+    startup: float = 0.0  # With waiting for room, and shutting down.
+    checkpoints: float = 0.0  # Only while they kept the ranks from training.
+    recovery: float = 0.0  # From the last step before a failure or a resize, to the next attempt.
+    redone: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return sum(dict(self).values())
+
+
+class Pace(Value):
+    """Some steps in a row, and how long they took. Evaluation and saves are left out."""
+
+    step: int  # The last.
+    steps: int
+    seconds: float
+    samples: int
+    tokens: float | None  # The loss's weight, where that is not the number of samples.
 
 
 class Status(Value):
@@ -49,6 +78,11 @@ class Status(Value):
     layout: str | None = None  # Of the last attempt.
     most_ranks: int | None = None
     caveats: tuple[str, ...] = ()  # Why the weights may differ from those of an unbroken run.
+    time: WallTime = WallTime()
+    pace: Pace | None = None  # Of the last few seconds.
+    seconds_left: float | None = None
+    losses: Trend = Trend()
+    advice: tuple[str, ...] = ()  # What slows the run, and the setting to try.
     updated_at: float = 0.0
 
     @property
@@ -90,6 +124,7 @@ class Launch(Value):
     train_length: int = 0
     platform: Platform | None = None
     branch: Branch | None = None
+    placement: PlacementMap | None = None
 
 
 class Event(Value):
@@ -104,6 +139,21 @@ class LogLine(Value):
     time: float
     rank: int | None  # None is the controller.
     text: str
+
+
+class Span(NamedTuple):
+    name: str
+    kind: Literal["marker", "step", "phase"]  # A step is a marker, unless its micro-batches are.
+    start_us: int  # Since 1970, by the rank's clock.
+    length_us: int
+    step: int
+
+
+class RankSpans(Value):
+    attempt: int
+    rank: int
+    lag_us: int  # The controller's clock on arrival, less the rank's on sending.
+    spans: tuple[Span, ...]
 
 
 class Request(Value):

@@ -1,8 +1,9 @@
 """A growing list of JSON lines in a store that cannot append."""
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from orchestrator.store import Store
 
@@ -13,8 +14,9 @@ _SEGMENT_BYTES = 256 * 1024
 class SegmentWriter:
     """One thread may add while others flush."""
 
-    def __init__(self, store: Store, folder: str) -> None:
+    def __init__(self, store: Store, folder: str, on_close: Callable[[str, int], None] | None = None) -> None:
         self._store = store
+        self._on_close = on_close  # Gets each finished segment's key and size.
         self._folder = folder
         self._added: deque[bytes] = deque()
         self._flushing = threading.Lock()
@@ -42,15 +44,48 @@ class SegmentWriter:
 
     def _write(self, *, closing: bool) -> None:
         self._in_doubt = True
-        self._store.put(f"{self._folder}/{self._number:08d}.jsonl", bytes(self._lines), durable=closing)
+        key, size = f"{self._folder}/{self._number:08d}.jsonl", len(self._lines)
+        self._store.put(key, bytes(self._lines), durable=closing)
         self._in_doubt = False
         if closing:
             self._number += 1
             self._lines.clear()
         self._written = len(self._lines)
+        if closing and self._on_close:
+            self._on_close(key, size)
 
 
-def read_segments(store: Store, folder: str) -> Iterator[bytes]:
-    for key in store.list(folder):
-        if key.endswith(".jsonl"):
-            yield from store.get(key).split(b"\n")[:-1]  # What follows the last newline was cut off.
+class Allowance:
+    """Keeps a stream to a size by deleting its oldest segments, those of earlier owners first."""
+
+    def __init__(self, store: Store, earlier_folders: Iterable[str], most_bytes: int) -> None:
+        self._store = store
+        self._unlisted = list(earlier_folders)
+        self._most_bytes = most_bytes
+        self._kept: deque[tuple[str, int]] = deque()
+        self._bytes = 0
+
+    def add(self, key: str, size: int) -> None:
+        self._kept.append((key, size))
+        self._bytes += size
+        while self._unlisted:
+            earlier = {
+                k: size for k, size in self._store.list(self._unlisted[-1]).items() if k.endswith(".jsonl")
+            }
+            self._kept.extendleft(reversed(earlier.items()))
+            self._bytes += sum(earlier.values())
+            self._unlisted.pop()
+        while self._bytes > self._most_bytes and len(self._kept) > 1:
+            self._store.delete(self._kept[0][0])
+            self._bytes -= self._kept.popleft()[1]
+
+
+def read_segments(store: Store, folder: str, read: dict[str, int] | None = None) -> Iterator[bytes]:
+    """`read` has the bytes already seen of each segment. They are skipped, and it is moved on."""
+    read = {} if read is None else read
+    for key, size in store.list(folder).items():
+        if key.endswith(".jsonl") and size > (start := read.get(key, 0)):
+            with contextlib.suppress(FileNotFoundError):  # An allowance has just run out.
+                *lines, cut_off = (data := store.get(key)[start:]).split(b"\n")
+                read[key] = start + len(data) - len(cut_off)
+                yield from lines

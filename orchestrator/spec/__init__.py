@@ -13,10 +13,12 @@ from orchestrator.spec.enums import MlBatchingKind, StepMarkerLocation, Training
 from orchestrator.spec.first_weights import InitFrom, Rule
 from orchestrator.spec.job import MOST_RANKS, Data, Job, Ranks, Recovery, Resources, Runtime
 from orchestrator.spec.loading import JobFile, amend_job, load_job
+from orchestrator.spec.loggers import Logger, MlflowLogger, TensorBoardLogger, WandbLogger
 from orchestrator.spec.optimizer import Optimizer
 from orchestrator.spec.overrides import Overrides
 from orchestrator.spec.parallel import Parallel
 from orchestrator.spec.periodic import Best, Checkpointing, Evaluation, Interval
+from orchestrator.spec.profile import Profile
 from orchestrator.spec.records import LrSchedulerRecordItem
 from orchestrator.spec.schedule import (
     ComposedSchedule,
@@ -48,14 +50,17 @@ __all__ = [
     "Job",
     "JobFile",
     "LinearSchedule",
+    "Logger",
     "LrSchedulerRecordItem",
     "MicroBatching",
     "MlBatchingKind",
+    "MlflowLogger",
     "NoBatching",
     "NoamSchedule",
     "Optimizer",
     "Overrides",
     "Parallel",
+    "Profile",
     "Ranks",
     "Recovery",
     "Resources",
@@ -63,7 +68,9 @@ __all__ = [
     "Runtime",
     "Schedule",
     "StepMarkerLocation",
+    "TensorBoardLogger",
     "TrainingSchedulerBackend",
+    "WandbLogger",
     "amend_job",
     "compare_jobs",
     "load_job",

@@ -40,6 +40,8 @@ _EFFECTS: dict[str, Effect] = {
     "evaluate.patience": "learning",
     "recovery": "none",
     "step_marker": "none",
+    "profile": "none",
+    "loggers": "none",
     "env": "none",
     "secrets": "none",
     "runtime": "none",

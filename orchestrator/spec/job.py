@@ -12,9 +12,11 @@ from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, fi
 from orchestrator.spec.batching import FixedBatching, WrittenBatching
 from orchestrator.spec.enums import StepMarkerLocation, TrainingSchedulerBackend
 from orchestrator.spec.first_weights import InitFrom
+from orchestrator.spec.loggers import Loggers
 from orchestrator.spec.optimizer import Optimizer
 from orchestrator.spec.parallel import Parallel, check_parallel, refuse_without_exact
 from orchestrator.spec.periodic import Checkpointing, Evaluation
+from orchestrator.spec.profile import Profile, WrittenProfile
 from orchestrator.spec.scalars import (
     Bytes,
     Count,
@@ -32,7 +34,6 @@ from orchestrator.spec.scalars import (
 )
 from orchestrator.spec.schedule import WrittenSchedule
 from orchestrator.spec.section import Missing, Section
-from orchestrator.spec.unbuilt import refuse_unbuilt
 
 MOST_RANKS = 65_536
 MOST_NAME_BYTES = 200  # File systems allow 255, and a run that is moved aside gets a suffix.
@@ -188,7 +189,7 @@ _FOR_RECIPES = (
         "schedule",
         "precision",
     ),
-    *("compile", "exact", "init_from", "parallel", "checkpoint", "evaluate"),
+    *("compile", "exact", "init_from", "parallel", "checkpoint", "evaluate", "profile", "loggers"),
 )
 
 _Command = Annotated[str | tuple[str, ...] | None, BeforeValidator(_read_command)]
@@ -228,14 +229,12 @@ class Job(Section):
     evaluate: Evaluation = Field(default_factory=Evaluation)
     recovery: Recovery = Field(default_factory=Recovery)
     step_marker: _StepMarker = StepMarkerLocation.ENTRY
+    profile: WrittenProfile = None
+    loggers: Loggers = ()
     env: dict[_VariableName, _Variable] = Field(default_factory=dict)
     secrets: OneOrMore[_VariableName] = ()
     runtime: Runtime = Field(default_factory=Runtime)
     storage: Text = "runs"
-
-    # Known only so that they are refused for what they are. They are never stored.
-    loggers: Any = Field(default=None, exclude=True, repr=False)
-    profile: Any = Field(default=None, exclude=True, repr=False)
 
     @property
     def is_exact(self) -> bool:
@@ -246,12 +245,6 @@ class Job(Section):
         """Any layout's checkpoint serves one rank that holds the whole model."""
         return self.model_copy(update={"parallel": Parallel(), "exact": "auto"})
 
-    @field_validator("*")
-    @classmethod
-    def _built(cls, value: Any, info: ValidationInfo) -> Any:
-        refuse_unbuilt(str(info.field_name), value)
-        return None if cls.model_fields[str(info.field_name)].exclude else value
-
     @field_validator(*_FOR_RECIPES)
     @classmethod
     def _not_with_a_command(cls, value: Any, info: ValidationInfo) -> Any:
@@ -259,6 +252,22 @@ class Job(Section):
         if info.data.get("command") and value != default:
             raise ValueError(
                 "that is for recipes, and this job has a command, which does that itself. Remove one."
+            )
+        return value
+
+    @field_validator("step_marker")
+    @classmethod
+    def _has_a_loop(cls, value: StepMarkerLocation, info: ValidationInfo) -> StepMarkerLocation:
+        if info.data.get("command") and value not in (StepMarkerLocation.ENTRY, StepMarkerLocation.NONE):
+            raise ValueError("a command has its own loop, which cannot be marked. Use entry or none.")
+        return value
+
+    @field_validator("profile")
+    @classmethod
+    def _can_happen(cls, value: Profile | None, info: ValidationInfo) -> Profile | None:
+        if value and (steps := info.data.get("steps")) and value.start > steps:
+            raise ValueError(
+                f"it starts at step {value.start}, and the run has {steps}. Lower profile.start."
             )
         return value
 

@@ -98,7 +98,7 @@ def _unknown(keys: list[str], parent: Part) -> str:
     if setting in everywhere:
         outer, _, inner = key.partition(".")
         return f"{setting} must be nested in a job file, as in {outer}: {{{inner}: ...}}."
-    here = [name for name in section.settings(parent.data) if not section.model_fields[name].exclude]
+    here = list(section.settings(parent.data))
     misplaced = next((other for other in everywhere if other.rpartition(".")[2] == key), None)
     slip = nearest(key, here if prefix else everywhere)
     guess = misplaced or (slip and prefix + slip)

@@ -93,7 +93,7 @@ def test_optimizer_arguments_are_those_given(load):
     assert job.optimizer.arguments() == {"betas": (0.9, 0.95), "weight_decay": 0.0}
 
 
-def test_defaults_of_unbuilt_settings_are_accepted(load):
+def test_empty_settings_have_their_defaults(load):
     text = """
 parallel: {shard: false, tensor: 1, pipeline: 1}
 runtime: {pip: [], include: []}

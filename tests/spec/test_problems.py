@@ -78,18 +78,15 @@ def test_a_bad_value_gets_one_line_with_its_place_and_remedy(refusal, text, mess
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("text", "message"),
     [
-        "step_marker: top-level-while-loop",
-        "step_marker: 3",
-        "loggers: [tensorboard]",
-        "profile: true",
+        ("profile: 99999", "Lower profile.start."),
+        ("profile: {steps: 5000}", "profile.steps is 5000, but must be at most 1000"),
+        ("profile: often", 'profile.start is "often"'),
     ],
 )
-def test_an_unbuilt_setting_is_refused(refusal, text):
-    message = refusal(text)
-    assert message.startswith(f"job.yaml:4: {text.partition(':')[0]} is ")
-    assert "does not support" in message
+def test_a_profile_that_cannot_be(refusal, text, message):
+    assert message in refusal(text)
 
 
 def test_exactly_one_length(refusal):

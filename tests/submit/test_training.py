@@ -53,14 +53,19 @@ def test_a_run_is_submitted_steered_and_resumed_from_storage_alone(lab, client, 
         assert submitted.returncode == 0, submitted.stderr
         assert json.loads(submitted.stdout)["state"] == "pending"
         watcher = client.start("logs", "story", "-f", *client.there)
+        viewer = client.start("status", "story", "--watch", *client.there)
+        reader = client.start("metrics", "story", "-f", *client.there)
         run.wait_for(lambda status: status.step or not status.is_live)
+        wait_until(lambda: "samples/s" in viewer.output.read_text())
         assert client.ask("status", "story")["state"] == "running", run.status
         client.ask("resize", "story", 2)
         run.wait_for(lambda status: len(status.ranks) == 2)
         stopped = client.ask("stop", "story")
 
     assert stopped["state"] == "stopped" and 0 < stopped["step"] < 400
-    assert watcher.wait() == 0
+    assert (watcher.wait(), viewer.wait(), reader.wait()) == (0, 0, 0)
+    assert f"story stopped at step {stopped['step']}/400" in viewer.output.read_text()
+    assert reader.output.read_text().count("  lr ") == stopped["step"]
     assert [line.partition("] ")[2] for line in watcher.output.read_text().splitlines()] == run.logs.split(
         "\n"
     )
@@ -81,7 +86,7 @@ def test_a_run_is_submitted_steered_and_resumed_from_storage_alone(lab, client, 
     assert resumed.returncode == 0, resumed.stderr
     assert [request.split()[0] for request in relay.faults] == ["POST", "GET", "GET"]
     assert "Reconnecting" in resumed.stderr and resumed.stderr.count("] facts {") == 1
-    assert "succeeded at step 400" in resumed.stdout
+    assert "succeeded at step 400" in resumed.stdout and "/400  loss" in resumed.stderr
     assert len(head.jobs_of(run)) == 2
     assert_same_bits(run, long_unbroken)
     assert client.ask("metrics", "story", "--storage", client.storage)["metrics"] == run.metrics

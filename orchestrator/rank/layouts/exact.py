@@ -12,7 +12,7 @@ from orchestrator.batching.shares import run_of
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.building import widen
 from orchestrator.rank.feed import Feed, Turn
-from orchestrator.rank.layouts.interface import Outcome, Pass
+from orchestrator.rank.layouts.interface import Outcome, Work
 from orchestrator.rank.loader import Loader, Portion
 from orchestrator.rank.reduce import GradientSum
 from orchestrator.rank.replica import Replica
@@ -24,7 +24,7 @@ class ExactPasses:
     def __init__(self, replica: Replica, loader: Loader, attempt: Attempt) -> None:
         self._replica = replica
         self._attempt = attempt
-        self._feed = Feed(loader, replica.batcher, self.turns)
+        self._feed = Feed(loader, replica.batcher, self.turns, attempt.watch)
         self._sum = GradientSum([], attempt.group)
         self._is_warm = False
         self.round_size = attempt.group.size
@@ -33,8 +33,12 @@ class ExactPasses:
         group = self._attempt.group
         return [Turn(number) for number in run_of(group.rank, group.size, count)]
 
-    def forward(self, work: Iterable[tuple[Pass, Any]]) -> list[Any]:
-        return [run(batch) for run, batch in work]
+    def forward(self, work: Iterable[Work]) -> list[Any]:
+        results = []
+        for run, batch, marker in work:
+            with marker:
+                results.append(run(batch))
+        return results
 
     def abandon(self) -> None:
         """No pass waits for a peer."""
@@ -47,13 +51,15 @@ class ExactPasses:
         for _, portion, batch in self._feed.batches(draw, done):
             if scores:
                 replica.buffers.rewind()
-            scores.append(self._pass(portion, batch))
+            with self._attempt.watch.micro_batch("train", portion.number):
+                scores.append(self._pass(portion, batch))
             if replica.batcher.wants_norms:
                 squares.append((float(self._gradient_norm()) / replica.loss_scale) ** 2)
             used.update(self._sum.add(portion.number, scores[-1].weight))
             if portion.number == 0:
                 buffers = replica.buffers.changes()
 
+        self._attempt.watch.switch("communication")
         self._attempt.reach("reduce", done + 1)
         unused = [place for place in range(len(self._sum.parameters)) if place not in used]
         lead = (list_contents(buffers), word()) if group.rank == 0 else None

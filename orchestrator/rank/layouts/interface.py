@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -23,6 +24,12 @@ if TYPE_CHECKING:
     from orchestrator.rank.replica import Replica
 
 Pass = Callable[[Any], Any]  # Given a batch, runs one of the recipe's methods on it.
+
+
+class Work(NamedTuple):
+    run: Pass
+    batch: Any
+    marker: AbstractContextManager[None]  # Goes around the pass, and not around a trial of it.
 
 
 class Share(NamedTuple):
@@ -59,7 +66,7 @@ class Passes(Protocol):
         `word` is called on rank 0, and its answer rides along to every rank.
         """
 
-    def forward(self, work: Iterable[tuple[Pass, Any]]) -> Sequence[Any]:
+    def forward(self, work: Iterable[Work]) -> Sequence[Any]:
         """Each pass's result on its batch. Of the ranks that share a pass, all but one get none."""
 
     def abandon(self) -> None:

@@ -20,7 +20,7 @@ from orchestrator.placement import Spread
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.feed import Feed, Turn
 from orchestrator.rank.layouts.gradients import Gradients, Tap
-from orchestrator.rank.layouts.interface import Outcome, Pass
+from orchestrator.rank.layouts.interface import Outcome, Pass, Work
 from orchestrator.rank.layouts.pipeline import Pipeline
 from orchestrator.rank.layouts.sharding import Root, Route, reshard
 from orchestrator.rank.layouts.stage import LACKS, Stage
@@ -44,7 +44,7 @@ class MeshPasses:
     def __init__(self, parts: Parts, replica: Replica, loader: Loader, attempt: Attempt) -> None:
         self._parts, self._replica, self._attempt = parts, replica, attempt
         world, parallel = parts.world, replica.job.parallel
-        self._feed = Feed(loader, replica.batcher, self.turns)
+        self._feed = Feed(loader, replica.batcher, self.turns, attempt.watch)
         self._tap = Tap(parts.root, replica.model, list(parts.blocks.values()) if parallel.shard else [])
         self._gradients = Gradients(parts.spreads, world, attempt.group, by_ddp=not parallel.splits_model)
         self._route = Route(parts.blocks if parallel.shard else {})
@@ -68,12 +68,15 @@ class MeshPasses:
         spare = Turn(turns[-1].number if turns else 0, counts=False)
         return turns + [spare] * (max(most, shape.pipeline) - len(turns))
 
-    def forward(self, work: Iterable[tuple[Pass, Any]]) -> Sequence[Any]:
-        watched = [(partial(self._watched, run), batch) for run, batch in work]
+    def forward(self, work: Iterable[Work]) -> Sequence[Any]:
+        watched = [each._replace(run=partial(self._watched, each.run)) for each in work]
         if self._pipeline:
             results = self._pipeline.run(watched, backward=False)
         else:
-            results = [self._parts.root(partial(run, batch)) for run, batch in watched]
+            results = []
+            for run, batch, marker in watched:
+                with marker:
+                    results.append(self._parts.root(partial(run, batch)))
         reshard(self._parts.root)
         return results if self._reports else []
 
@@ -87,6 +90,7 @@ class MeshPasses:
         self._tap.used.clear()
         self._backward(draw)
 
+        self._attempt.watch.switch("communication")
         self._attempt.reach("reduce", step)
         unused = [name for name in self._trainable if name not in self._tap.used]
         said = word() if group.rank == 0 else None
@@ -107,13 +111,16 @@ class MeshPasses:
 
     def _backward(self, draw: Draw) -> None:
         fed = self._feed.batches(draw, self._replica.progress.step)
-        work = ((partial(self._train, turn, portion), batch) for turn, portion, batch in fed)
+        work = (
+            Work(partial(self._train, turn, portion), batch, self._attempt.watch.micro_batch("train", *turn))
+            for turn, portion, batch in fed
+        )
         if self._pipeline:
             self._pipeline.run(list(work), backward=True)
         else:
             last = len(self.turns(len(draw.micro_batches))) - 1
-            for place, (run, batch) in enumerate(work):
-                with self._ddp.no_sync() if self._ddp and place < last else contextlib.nullcontext():
+            for place, (run, batch, marker) in enumerate(work):
+                with marker, self._ddp.no_sync() if self._ddp and place < last else contextlib.nullcontext():
                     (self._ddp or self._parts.root)(partial(run, batch)).backward()
         reshard(self._parts.root)
 

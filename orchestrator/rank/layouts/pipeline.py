@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.nn import functional
 
-from orchestrator.rank.layouts.interface import Pass
+from orchestrator.rank.layouts.interface import Work
 from orchestrator.rank.layouts.sharding import Root
 from orchestrator.rank.layouts.stage import Stage, check_shape
 from orchestrator.rank.layouts.world import World
@@ -27,18 +27,18 @@ class Pipeline(nn.Module):
         self._stage, self._world, self._guard = stage, world, guard
         self._in_root = root.__call__
         self._is_last = world.at.stage == world.shape.pipeline - 1
-        self._due: list[tuple[Callable[[], Any], torch.Tensor]] = []
+        self._due: list[tuple[Work, torch.Tensor]] = []
         self._results: list[Any] = []
         self._length = 0
 
-    def run(self, work: Sequence[tuple[Pass, Any]], *, backward: bool) -> list[Any]:
+    def run(self, work: Sequence[Work], *, backward: bool) -> list[Any]:
         """With `backward`, a pass returns its loss. Without, the last stage gets the passes' results."""
         world, count = self._world, len(work)
         with torch.no_grad():  # A pass may change its batch.
             shapes = [
-                self._in_root(partial(self._stage.measure, partial(run, own_copy(b)))) for run, b in work
+                self._in_root(partial(self._stage.measure, partial(run, own_copy(b)))) for run, b, _ in work
             ]
-        self._due = [(partial(run, batch), like) for (run, batch), like in zip(work, shapes, strict=True)]
+        self._due = list(zip(work, shapes, strict=True))
         self._results, self._length = [], max(like.numel() for like in shapes)
         flat = torch.empty(self._length, dtype=shapes[0].dtype, device="meta", requires_grad=True)
         nothing = torch.zeros(count, device=world.device)
@@ -62,7 +62,9 @@ class Pipeline(nn.Module):
         return self._results
 
     def forward(self, flat: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = self._in_root(partial(self._pass, *self._due.pop(0)), flat)
+        (run, batch, marker), like = self._due.pop(0)
+        with marker:
+            output: torch.Tensor = self._in_root(partial(self._pass, partial(run, batch), like), flat)
         return output
 
     def _pass(self, run: Callable[[], Any], like: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,84 @@
+"""Stays with a run until it ends, through its folder or through a cluster that can read that."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from orchestrator.api.asking import asking
+from orchestrator.api.locating import Place, find_run, look_twice, readable
+from orchestrator.runs.folder import RunFolder, each_once
+from orchestrator.runs.records import Event, LogLine, Row, Status
+from orchestrator.store import patiently
+
+Subject = Literal["logs", "events", "rows"]
+Batch = tuple[Status, list[Any]]
+
+_LOOK_EVERY_S = 0.5
+_LOOK_REMOTELY_EVERY_S = 2.0
+
+
+def follow(
+    subject: Subject, run: Place, storage: Place, address: str | None, cluster: Place | None
+) -> Iterator[Batch]:
+    """The first batch has all that there is so far. The last has a status that is not live."""
+    if address or cluster:
+        return _news_from_there(subject, run, storage, address, cluster)
+    return news(subject, find_run(run, storage)[0], {})
+
+
+def news(subject: Subject, folder: RunFolder, read: dict[str, int]) -> Iterator[Batch]:
+    after: Any = {"logs": folder.logs_after, "events": folder.events_after, "rows": folder.rows_after}
+    while True:
+        with readable():
+            status = look_twice(folder)  # Read first, so that the last records are not missed.
+            records: list[Any] = patiently(lambda: after[subject](read))
+        status = status or Status(
+            name=folder.name, path=folder.store.url, state="lost", reason="it was moved"
+        )
+        yield status, records
+        if not status.is_live:
+            return
+        time.sleep(_LOOK_REMOTELY_EVERY_S if folder.store.is_remote else _LOOK_EVERY_S)
+
+
+def rows_as_they_come(batches: Iterator[Batch]) -> Iterator[Row]:
+    """Each step once. An evaluation that comes after its step has gone out is a row of its own."""
+    last = (0, False)
+
+    def unseen(rows: Iterable[Row]) -> Iterator[Row]:
+        nonlocal last
+        for row in rows:
+            if (int(row["step"] or 0), "loss" not in row) > last:
+                last = int(row["step"] or 0), any(name.startswith("eval/") for name in row)
+                yield row
+
+    yield from unseen(each_once(next(batches)[1]))
+    for _, rows in batches:
+        yield from unseen(rows)
+
+
+def watch(batches: Iterator[Batch], way_there: str) -> Status:
+    from orchestrator.reporting.progress import ProgressView
+
+    status, _ = next(batches)  # What has happened so far is for `logs`.
+    if status.is_live:
+        with ProgressView(way_there=way_there) as view:
+            view.on_status(status)
+            for status, events in batches:
+                for event in events:
+                    view.on_event(event)
+                view.on_status(status)
+    return status
+
+
+def _news_from_there(
+    subject: Subject, run: Place, storage: Place, address: str | None, cluster: Place | None
+) -> Iterator[Batch]:
+    parse: Any = {"logs": LogLine.model_validate, "events": Event.model_validate, "rows": dict}[subject]
+    with asking(address, cluster) as asker:
+        place, read, is_live = asker.locate(run, storage), dict[str, int](), True
+        while is_live:
+            for batch in asker.stream("follow", subject=subject, run=place, read=read):
+                status = Status.model_validate(batch["status"])
+                read, is_live = batch["read"] or read, status.is_live
+                yield status, list(map(parse, batch["records"]))

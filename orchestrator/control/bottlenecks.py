@@ -1,0 +1,111 @@
+"""Finds what holds an attempt's steps up, and the setting to try."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from orchestrator.rank.messages import Timed
+from orchestrator.runs.records import Health
+from orchestrator.spec import Job
+
+_MEMORY_S = 10.0
+_LEAST_STEPS = 5
+_LEAST_SHARE = 0.25  # Of a step. Less than this is not worth a word,
+_LEAST_S = 0.005  # and nor is less than this.
+_SLOW_RATIO = 1.5
+
+
+class Finding(NamedTuple):
+    health: Health
+    ranks: frozenset[int]
+    advice: str
+
+
+@dataclass
+class _Usage:
+    """One rank's sums, in which the older steps fade."""
+
+    seen: int = 0
+    steps: float = 0.0
+    passes: float = 0.0
+    data: float = 0.0
+    compute: float = 0.0
+    total: float = 0.0
+
+    def add(self, timed: Timed) -> None:
+        data, compute, *rest = (
+            timed.seconds.get(phase, 0.0) for phase in ("data", "compute", "communication", "update")
+        )
+        total = data + compute + sum(rest)
+        kept = max(math.exp(-total / _MEMORY_S), (1 - 1 / _LEAST_STEPS) ** timed.steps)
+        self.seen += timed.steps
+        self.steps = kept * self.steps + timed.steps
+        self.passes = kept * self.passes + timed.passes
+        self.data = kept * self.data + data
+        self.compute = kept * self.compute + compute
+        self.total = kept * self.total + total
+
+    def matters(self, seconds: float) -> bool:
+        return seconds >= max(_LEAST_SHARE * self.total, _LEAST_S * self.steps)
+
+
+class Bottlenecks:
+    def __init__(self, job: Job, ranks: int) -> None:
+        self._job = job
+        self._usage = [_Usage() for _ in range(ranks)]
+
+    def add(self, timed: Timed) -> None:
+        if timed.steps:
+            self._usage[timed.rank].add(timed)
+
+    def findings(self) -> list[Finding]:
+        if any(usage.seen < _LEAST_STEPS for usage in self._usage):
+            return []
+        return list(filter(None, (self._starved(), self._straggler() or self._uneven())))
+
+    def _starved(self) -> Finding | None:
+        shares = {n: each.data / each.total for n, each in enumerate(self._usage) if each.matters(each.data)}
+        if not shares:
+            return None
+        worst, others = max(shares, key=shares.__getitem__), len(shares) - 1
+        who = f"Rank {worst} waits for data for {shares[worst]:.0%} of each step"
+        who += f", and {others} more {'ranks wait' if others > 1 else 'rank waits'} too" * (others > 0)
+        workers = max(2, 2 * self._job.data.workers)
+        return Finding("starved", frozenset(shares), f"{who}. Try --set data.workers={workers}.")
+
+    def _straggler(self) -> Finding | None:
+        """In torch's layouts, ranks wait for each other inside their passes, and so all look alike."""
+        each = {n: usage.compute / usage.passes for n, usage in enumerate(self._usage) if usage.passes}
+        if len(each) < 2 or not self._job.is_exact:
+            return None
+        slowest = max(each, key=each.__getitem__)
+        usage, usual = self._usage[slowest], statistics.median(each[n] for n in each if n != slowest)
+        if each[slowest] < _SLOW_RATIO * usual or not usage.matters(usage.compute - usual * usage.passes):
+            return None
+        return Finding(
+            "slow",
+            frozenset([slowest]),
+            f"Rank {slowest} takes {each[slowest] / usual:.1f} times as long over a micro-batch as the "
+            "others, which wait for it. If its node is crowded, raise resources.cpus. If its samples are "
+            "longer, try batching.kind dynamic.",
+        )
+
+    def _uneven(self) -> Finding | None:
+        busiest, idlest = (
+            pick(self._usage, key=lambda usage: usage.passes / usage.steps) for pick in (max, min)
+        )
+        most, least = (round(usage.passes / usage.steps) for usage in (busiest, idlest))
+        if (
+            most == least
+            or not self._job.is_exact
+            or not busiest.matters(busiest.compute * (1 - least / most))
+        ):
+            return None
+        setting = "splits" if hasattr(self._job.batching, "splits") else "size"
+        return Finding(
+            "ok",
+            frozenset(),
+            f"Some ranks take {most} micro-batches a step and others {least}, and then wait. Set ranks or "
+            f"batching.{setting} so that they are shared out evenly.",
+        )

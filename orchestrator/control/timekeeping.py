@@ -1,0 +1,83 @@
+"""Accounts for every second that a controller holds the run, and measures how fast that goes."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Literal
+
+from orchestrator.rank.messages import Measured
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.records import Pace, WallTime
+
+Account = Literal["training", "evaluation", "startup", "checkpoints", "recovery", "redone"]
+
+_PACE_EVERY_S = 1.0
+_RECENT_PACES = 10
+
+
+class Timekeeper:
+    """Time is booked once it is known what it went into: a step that never ends was a part of the outage."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._seconds: dict[str, float] = dict(journal.status.time)
+        self._booked_at = time.monotonic()
+        self._furthest = journal.status.step  # An earlier controller may have got beyond its checkpoint.
+        self._open: Pace | None = None
+        self._recent: deque[Pace] = deque(maxlen=_RECENT_PACES)
+
+    def book(self, account: Account) -> None:
+        """All the time since the last booking."""
+        now = time.monotonic()
+        self._seconds[account] += now - self._booked_at
+        self._booked_at = now
+
+    def measured(self, measured: Measured) -> None:
+        step, is_evaluation = measured.place
+        account: Account = "evaluation" if is_evaluation else "training"
+        if step + is_evaluation <= self._furthest:
+            account = "redone"
+        self._furthest = max(self._furthest, step)
+        self.book(account)
+        stalled_s = min(measured.stalled_s, self._seconds[account])
+        self._seconds[account] -= stalled_s
+        self._seconds["checkpoints"] += stalled_s
+        if measured.seconds and not is_evaluation:
+            samples, weight = int(measured.row["samples"] or 0), measured.row["weight"]
+            tokens = None if weight == samples else weight
+            pace = Pace(step=step, steps=1, seconds=measured.seconds, samples=samples, tokens=tokens)
+            self._open = _joined([self._open, pace]) if self._open else pace
+            if self._open.seconds >= _PACE_EVERY_S:
+                self._close_pace()
+
+    def end_attempt(self) -> None:
+        """The next may have other ranks, and another pace."""
+        self.publish()
+        self._close_pace()
+        self._recent.clear()
+
+    def publish(self) -> None:
+        spent, status = WallTime.model_validate(self._seconds), self._journal.status
+        paces = [*self._recent, *filter(None, [self._open])]
+        pace, left_s = _joined(paces) if paces else status.pace, None
+        if pace and status.steps:
+            pauses = (spent.evaluation + spent.checkpoints) / spent.training if spent.training else 0
+            left_s = max(status.steps - status.step, 0) * pace.seconds / pace.steps * (1 + pauses)
+        self._journal.update(time=spent, pace=pace, seconds_left=left_s)
+
+    def _close_pace(self) -> None:
+        if self._open:
+            self._journal.pace(self._open)
+            self._recent.append(self._open)
+            self._open = None
+
+
+def _joined(paces: Sequence[Pace]) -> Pace:
+    has_tokens = any(pace.tokens is not None for pace in paces)
+    return Pace(
+        step=paces[-1].step,
+        steps=sum(pace.steps for pace in paces),
+        seconds=sum(pace.seconds for pace in paces),
+        samples=sum(pace.samples for pace in paces),
+        tokens=sum(p.samples if p.tokens is None else p.tokens for p in paces) if has_tokens else None,
+    )

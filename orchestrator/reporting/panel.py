@@ -1,0 +1,104 @@
+"""A live run in a few lines: how far it is, whether it learns, and what slows it."""
+
+import itertools
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.reporting.figures import spell_number, spell_rate, spell_seconds
+from orchestrator.reporting.terminal import printable
+from orchestrator.runs.records import Status
+
+_BARS = "▁▂▃▄▅▆▇█"
+_WIDEST = 120
+_BESIDE_CURVE = 54  # The columns that the loss, the LR and the rate may take.
+_MOST_DOTS = 16
+_STATE_STYLES = {"running": "green", "pending": "cyan", "recovering": "yellow"}
+_HEALTH_STYLES = {"ok": "green", "slow": "yellow", "starved": "yellow", "leaving": "cyan", "silent": "red"}
+_SPINNERS = {True: Spinner("line"), False: Spinner("dots")}
+
+
+def render_panel(status: Status | None, console: Console) -> RenderableType:
+    is_ascii, width = console.options.ascii_only, min(console.width, _WIDEST)
+    spinner = _SPINNERS[is_ascii].render(time.monotonic())
+    assert isinstance(spinner, Text)
+    if status is None:
+        return spinner + " starting"
+    lines = (Padding(line, (0, 0, 0, 2)) for line in _details(status, width, is_ascii))
+    return Group(_headline(status, spinner, width), *lines)
+
+
+def sparkline(values: Sequence[float | None], width: int) -> str:
+    """On a log scale where there is one, since most of a loss's fall comes early."""
+    known = [value for value in values if value is not None]
+    if len(known) < 2:
+        return ""
+    count = min(width, len(known))
+    means = [
+        statistics.fmean(known[n * len(known) // count : (n + 1) * len(known) // count]) for n in range(count)
+    ]
+    heights = list(map(math.log, means)) if min(means) > 0 else means
+    low, span = min(heights), (max(heights) - min(heights)) or 1.0
+    return "".join(_BARS[round((height - low) / span * (len(_BARS) - 1))] for height in heights)
+
+
+def _headline(status: Status, spinner: Text, width: int) -> RenderableType:
+    name = Text(printable(status.name), "bold")
+    name.truncate(width // 4, overflow="ellipsis")
+    head = Text(" ").join([spinner, name, Text(status.state, _STATE_STYLES.get(status.state, ""))])
+    if not status.steps:
+        return head
+    tail = Text(f"{status.step:,}/{status.steps:,}")
+    if status.seconds_left is not None and status.state == "running":
+        tail.append(f"  {spell_seconds(status.seconds_left)} left", "cyan")
+    line = Table.grid(padding=(0, 2))
+    bar_width = max(width - len(head) - len(tail) - 5, 4)
+    line.add_row(head, ProgressBar(status.steps, status.step, bar_width, complete_style="green"), tail)
+    return line
+
+
+def _details(status: Status, width: int, is_ascii: bool) -> Iterator[Text]:
+    if status.reason:
+        yield Text(printable(status.reason), "dim")
+    if status.lr is not None:
+        loss, rest = _fact("loss", spell_number(status.loss)), [_fact("lr", spell_number(status.lr))]
+        rest += [Text(spell_rate(status.pace))] if status.pace else []
+        if curve := "" if is_ascii else sparkline(status.losses.means, max(width - _BESIDE_CURVE, 8)):
+            loss.append(f" {curve}", "cyan")
+        yield Text("  ").join([loss, *rest])
+    facts = [_ranks(status, is_ascii)] if status.ranks else []
+    if status.steps and status.attempt:
+        facts.append(_fact("checkpoint", f"step {status.checkpoint:,}" if status.checkpoint else "none yet"))
+    if status.restarts:
+        facts.append(_fact("restarts", str(status.restarts)))
+    if facts:
+        yield Text("  ").join(facts)
+    yield from (Text(advice, "yellow") for advice in status.advice)
+
+
+def _ranks(status: Status, is_ascii: bool) -> Text:
+    """In words too, for a terminal with no colours."""
+    line = _fact("ranks", "")
+    if len(status.ranks) <= _MOST_DOTS and not is_ascii:
+        for rank in status.ranks:
+            line.append("●" if rank.health == "ok" else "○", _HEALTH_STYLES[rank.health])
+        line.append(" ")
+    words = []
+    for health, count in Counter(rank.health for rank in status.ranks).items():
+        first = itertools.islice((f"#{rank.rank}" for rank in status.ranks if rank.health == health), 3)
+        who = str(count) if health == "ok" else " ".join(first) + f" and {count - 3} more" * (count > 3)
+        words.append(Text(f"{who} {health}", "" if health == "ok" else _HEALTH_STYLES[health]))
+    return line + Text(", ").join(words)
+
+
+def _fact(label: str, value: str) -> Text:
+    return Text.assemble((f"{label} ", "dim"), value)

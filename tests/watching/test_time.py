@@ -1,0 +1,108 @@
+"""Sleeps set lower bounds, which a slow machine cannot break."""
+
+import time
+
+import pytest
+
+import orchestrator
+from orchestrator.control.bottlenecks import Bottlenecks
+from orchestrator.rank.faults import Fault
+from orchestrator.rank.messages import Timed
+from orchestrator.reporting.status_view import describe_status
+from orchestrator.runs.trend import Trend
+from orchestrator.spec import Job
+
+
+def test_every_second_is_in_one_account(lab):
+    run, began = lab.job(recipe="paced.py:Sleepy"), time.monotonic()
+    first = run.run(Fault(action="stop", step=7), in_process=True).status
+    status = run.run(in_process=True).status
+
+    spent = status.time
+    assert first.time.total < spent.total < time.monotonic() - began
+    assert spent.training > 12 * 0.045 and spent.evaluation > 2 * 0.19 and spent.checkpoints > 4 * 0.29
+    assert spent.startup > 0 == spent.recovery == spent.redone
+    assert first.seconds_left > 5 * 0.05 and status.seconds_left == 0
+    paces = run.folder.paces()
+    assert sum(pace.steps for pace in paces) == 10  # An attempt's first step is left out.
+    assert sum(pace.samples for pace in paces) == sum(
+        r["samples"] for r in run.metrics if r["step"] not in (1, 8)
+    )
+    assert all(pace.tokens == 3 * pace.samples and pace.seconds > 0.05 * pace.steps for pace in paces)
+    text = "\n".join(describe_status(status))
+    assert all(word in text for word in ("tokens/s", "checkpoint stalls", "start-up", "in all"))
+
+
+def test_going_back_to_a_checkpoint_is_recovery_and_redone_work(lab, ray_address):
+    run = lab.job(recipe="paced.py:Sleepy", backend="threads", checkpoint={"every": 100, "keep_steps": 2})
+    spent = run.run(Fault(action="kill", step=6, phase="forward")).status.time
+
+    assert spent.redone > 3 * 0.045
+    assert spent.recovery > 0
+    assert [pace.step for pace in run.folder.paces()] == sorted({pace.step for pace in run.folder.paces()})
+
+
+def test_a_frozen_ranks_silence_shows_and_counts_as_recovery(lab, ray_address, monkeypatch):
+    seen = set()
+    monkeypatch.setattr(
+        "orchestrator.reporting.progress.ProgressView.show",
+        lambda _, status: seen.update((rank.rank, rank.health) for rank in status.ranks),
+    )
+    run = lab.job(ranks=2, recovery={"heartbeat_timeout": "6s"})
+    spent = run.run(Fault(action="freeze", rank=1, step=6, phase="forward")).status.time
+
+    assert (1, "silent") in seen
+    assert spent.recovery > 4 and spent.redone == 0
+
+
+def test_a_starved_loader_is_named_with_its_setting(lab):
+    (advice,) = lab.alone(recipe="paced.py:Starved", evaluate=None).status.advice
+    assert advice.startswith("Rank 0 waits for data") and advice.endswith("Try --set data.workers=2.")
+
+
+def test_a_straggler_is_named(lab, ray_address):
+    run = lab.job(recipe="paced.py:Straggling", ranks=2, backend="threads", batching={"size": 20}).run()
+
+    assert any(advice.startswith("Rank 1 takes") for advice in run.status.advice)
+    assert "slowed by" in lab.cli("status", "run").stdout
+    assert orchestrator.status(run.path).advice == run.status.advice
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        ([(2, 0.01, 0.2, 0.01), (2, 0.01, 0.21, 0.0)], []),
+        ([(2, 0.0004, 0.0002, 0.0)], []),
+        ([(2, 0, 0.2, 0.4), (2, 0, 0.6, 0), (2, 0, 0.2, 0.4)], [("slow", {1}, "3.0 times")]),
+        ([(2, 0.3, 0.1, 0), (2, 0.2, 0.1, 0.1)], [("starved", {0, 1}, "75% of each step, and 1 more rank")]),
+        ([(2, 0, 0.4, 0), (1, 0, 0.2, 0.2)], [("ok", set(), "take 2 micro-batches a step and others 1")]),
+    ],
+    ids=["even", "too quick to matter", "straggler", "starved", "uneven"],
+)
+def test_findings_come_after_five_steps_and_go_with_their_cause(ranks, expected):
+    bottlenecks = Bottlenecks(Job(name="a", recipe="a:A", steps=1), len(ranks))
+
+    def step(ranks):
+        for rank, (passes, *seconds) in enumerate(ranks):
+            phases = dict(zip(("data", "compute", "communication"), seconds, strict=True))
+            bottlenecks.add(
+                Timed(attempt=1, rank=rank, steps=1, passes=passes, seconds=phases, spans=(), sent_us=0)
+            )
+        return bottlenecks.findings()
+
+    *early, found = [step(ranks) for _ in range(5)]
+    assert early == [[]] * 4
+    assert [finding[:2] for finding in found] == [each[:2] for each in expected]
+    assert all(each[2] in finding.advice for finding, each in zip(found, expected, strict=True))
+    assert [step([(2, 0, 0.4, 0)] * len(ranks)) for _ in range(200)][-1] == []
+
+
+def test_the_trend_has_the_means_of_even_stretches_and_forgets_what_is_redone():
+    trend = Trend()
+    for step in range(1, 1001):
+        trend = trend.after(step, float(step))
+
+    assert trend.stride == 16
+    assert trend.means == pytest.approx([16 * n + 8.5 for n in range(62)] + [996.5])
+    assert trend.after(33, 0.0).means == (8.5, 24.5, 0.0)
+    assert Trend().after(3, None).means == (None, None, None)
