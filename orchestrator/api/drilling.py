@@ -109,6 +109,7 @@ def _shortened(job: Job, steps: int, ranks: int) -> Job:
         "ranks": Ranks(min=ranks, max=ranks),
         "checkpoint": Checkpointing.model_validate({"every": 4, "keep": 1, "best": job.checkpoint.best}),
         "evaluate": job.evaluate.model_copy(update={"patience": None}),
+        "loggers": (),
         "recovery": job.recovery.model_copy(update={"max_restarts": 10, "heartbeat_timeout": heartbeat_s}),
     }
     return job.model_copy(update=changes)

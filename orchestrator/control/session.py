@@ -1,6 +1,7 @@
 """A controller's whole tenure: claim the run, drive it, and leave a true status however that ends."""
 
 import contextlib
+import os
 from collections.abc import Callable
 
 from orchestrator.backends import Backend
@@ -8,12 +9,14 @@ from orchestrator.control.commands import CommandController
 from orchestrator.control.controller import RecipeController
 from orchestrator.control.loop import ControlLoop
 from orchestrator.control.mandate import Mandate
+from orchestrator.control.secrets import Censor
 from orchestrator.control.signals import catching_signals
 from orchestrator.errors import InputError, Interrupted, RunError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.journal import Journal, Watcher
 from orchestrator.runs.ownership import Ownership, TakenOver
 from orchestrator.runs.records import Status
+from orchestrator.trackers import Ending, Relays
 
 _LEAST_LEASE_S = 5.0
 
@@ -22,7 +25,7 @@ OpenBackend = Callable[[], contextlib.AbstractContextManager[Backend]]
 
 def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher: Watcher | None) -> Status:
     """Returns once the run has stopped or succeeded. Any other end raises."""
-    found = run.status()
+    relays, found = plan_relays(run, mandate), run.status()
     before = found if mandate.previous else None
     first = Status(name=run.name, path=run.store.url)
     if before:
@@ -30,7 +33,7 @@ def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher
             update={"state": "pending", "reason": None, "ranks": (), "most_ranks": None}
         )
     lease_s = max(_LEAST_LEASE_S, 3 * mandate.job.recovery.heartbeat_timeout_s)
-    with catching_signals(defer_first=False), Ownership(run, first, lease_s) as ownership:
+    with catching_signals(defer_first=False), Ownership(run, first, lease_s) as ownership, relays:
         journal, controller = Journal(ownership, watcher), None
         try:
             journal.update()
@@ -41,6 +44,7 @@ def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher
                 journal.event("takeover", text, "warning", step=found.step)
             kind: type[ControlLoop] = CommandController if mandate.job.command else RecipeController
             controller = kind(mandate, ownership, journal)
+            relays.start(ownership.number, lambda text: journal.event("tracker", text, "warning"))
             # In this order, because Ray puts in a SIGTERM handler of its own.
             with open_backend() as backend, catching_signals(defer_first=True) as interruption:
                 ended = controller.run(backend, interruption)
@@ -49,15 +53,45 @@ def conduct(run: RunFolder, mandate: Mandate, open_backend: OpenBackend, watcher
         except TakenOver:
             raise
         except BaseException as error:
-            _record_early_end(error, journal, controller, before)
+            try:
+                if controller and controller.has_launched and not isinstance(error, KeyboardInterrupt):
+                    _finish(relays, journal, "failed")
+            finally:
+                _record_early_end(error, journal, controller, before)
             raise
-        if before and not controller.has_launched:
-            _leave_as_it_was(journal, before)
-        else:
-            _close(journal, ended.state, ended.reason, step=controller.saved_step)
+        try:
+            if controller.has_launched:
+                _finish(relays, journal, ended.state)
+        finally:  # A signal may cut the wait short, and changes nothing about how the run ended.
+            if before and not controller.has_launched:
+                _leave_as_it_was(journal, before)
+            else:
+                _close(journal, ended.state, ended.reason, step=controller.saved_step)
     if interruption.signal and ended.state == "stopped":
         raise Interrupted(interruption.signal)
     return journal.status
+
+
+def plan_relays(run: RunFolder, mandate: Mandate) -> Relays:
+    """Starts nothing. Raises `InputError` for a tracker that cannot work here."""
+    secrets = {name: os.environ[name] for name in mandate.job.secrets if name in os.environ}
+    return Relays(mandate.job, mandate.folder, run, Censor(secrets))
+
+
+def catch_up(run: RunFolder, mandate: Mandate, warn: Callable[[str], None]) -> None:
+    """Sends the trackers what they lack of a run that has succeeded, however long that takes."""
+    if mandate.job.loggers and (last := run.last_launch()):
+        with plan_relays(run, mandate) as relays:
+            relays.start(last[0], warn)
+            relays.finish("succeeded", patiently=True)
+
+
+def _finish(relays: Relays, journal: Journal, ending: Ending) -> None:
+    """While the claim is still renewed, so that no later launch feeds the trackers at the same time."""
+    if relays.is_started:
+        with contextlib.suppress(OSError, TakenOver):
+            journal.flush(durable=True)
+        relays.finish(ending)
 
 
 def _record_early_end(

@@ -32,6 +32,8 @@ class Part:
         if isinstance(self.written, Section):
             return self.written.model_dump(mode="json")
         if self.is_list:
+            if len(self.sections) > 1 and isinstance(self.written, Mapping):  # One logger needs no list.
+                return [self.written]
             return () if self.written is None else as_list(self.written)
         return self.sections[0].expand(self.written) if self.sections else self.written
 

@@ -1,0 +1,36 @@
+"""Which run in a tracker a launch belongs to. It follows from the run's folder, so nothing more is saved."""
+
+import json
+
+import xxhash
+
+from orchestrator.runs.folder import RunFolder, owner_key
+from orchestrator.runs.segments import read_segments
+from orchestrator.spec import Job, compare_jobs
+from orchestrator.trackers.interface import Identity
+
+_CHANGE_NO_VALUE = ("name", "steps", "epochs", "evaluate.patience")
+
+
+def identify(run: RunFolder) -> Identity:
+    """A tracker cannot take a step back, so redoing one under other settings starts a new run."""
+    name = run.name
+    jobs: dict[int, Job] = {}  # Of the owners that share the tracker's run.
+    for owner in run.owners():
+        if launch := run.launch(owner):
+            start = launch.branch.step if launch.branch else 0
+            if any(_differ(job, launch.job) and _went_past(run, old, start) for old, job in jobs.items()):
+                name, jobs = f"{run.name}-from-{start}", {}
+            jobs[owner] = launch.job
+    claim = run.claim(min(jobs))
+    assert claim is not None
+    return Identity(xxhash.xxh3_64_hexdigest(f"{claim.controller.pid} {claim.time!r}".encode()), name)
+
+
+def _differ(old: Job, new: Job) -> bool:
+    return any(c.effect != "none" and c.setting not in _CHANGE_NO_VALUE for c in compare_jobs(old, new))
+
+
+def _went_past(run: RunFolder, owner: int, step: int) -> bool:
+    rows = map(json.loads, read_segments(run.store, owner_key(owner, "metrics")))
+    return any(row["step"] > step for row in rows)

@@ -1,0 +1,91 @@
+"""Weights & Biases, online or offline."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
+
+from orchestrator.spec import WandbLogger
+from orchestrator.trackers.interface import Assignment, Ending, Identity, Point
+
+_BLOCK_BYTES = 32 * 1024
+_HEADER = struct.Struct("<IHB")  # A checksum, the length, and which part of a record follows.
+_WHOLE, _LAST = 1, 4
+
+
+class Client:
+    """W&B takes each step once and whole, so a step is held back while its evaluation may yet come."""
+
+    def __init__(self, assignment: Assignment, identity: Identity) -> None:
+        logger, folder = assignment.logger, Path(assignment.place or ".").absolute()
+        assert isinstance(logger, WandbLogger)
+        earlier = list(folder.glob(f"*wandb/offline-run-*/run-{identity.id}.wandb"))
+        # The machine, the program and the output would be this process's, and say nothing of the ranks.
+        settings = wandb.Settings(
+            console="off",
+            disable_git=True,
+            save_code=False,
+            symlink=False,
+            x_disable_machine_info=True,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
+            stop_fn=lambda: None,
+        )
+        self._run = wandb.init(
+            id=identity.id,
+            name=identity.name,
+            resume="allow",
+            project=logger.project,
+            entity=logger.entity,
+            mode=logger.mode,
+            dir=folder,
+            settings=settings,
+        )
+        self._run.config.update(assignment.config, allow_val_change=True)
+        if self._run.offline:
+            steps = (r.history.step.num for file in earlier for r in read_records(file.read_bytes()))
+            self._last = max(steps, default=0)
+        else:
+            self._last = self._run.step - 1
+        self._step = self._last
+        self._held: dict[str, float] = {}
+
+    def last_step(self, name: str) -> int:
+        return self._last
+
+    def log(self, points: Sequence[Point]) -> None:
+        for point in points:
+            if point.step > self._step:
+                self._release()
+                self._step = point.step
+            if point.step == self._step:
+                self._held[point.name] = point.value
+
+    def close(self, ending: Ending) -> None:
+        if ending == "succeeded" or any(name.startswith("eval/") for name in self._held):
+            self._release()
+        self._run.finish(exit_code=int(ending == "failed"))
+        wandb.teardown()
+
+    def _release(self) -> None:
+        if self._held:
+            self._run.log(self._held, step=self._step, commit=True)
+            self._held = {}
+
+
+def read_records(data: bytes) -> Iterator[Record]:
+    """Offline, only its files know how far a run got, and the client has no reader. They are LevelDB logs."""
+    start, record = 7, b""  # After the file's own header.
+    while start + _HEADER.size <= len(data):
+        _, length, part = _HEADER.unpack_from(data, start)
+        if (end := start + _HEADER.size + length) > len(data):  # It was cut off.
+            return
+        record += data[end - length : end]
+        if part in (_WHOLE, _LAST):
+            yield Record.FromString(record)
+            record = b""
+        padding = -end % _BLOCK_BYTES
+        start = end + (padding if padding < _HEADER.size else 0)
