@@ -4,6 +4,7 @@ from orchestrator.checkpoint.manifest import SaveId
 from orchestrator.control.mandate import Mandate
 from orchestrator.errors import InputError
 from orchestrator.planning import Plan, RankPlan, make_plan
+from orchestrator.planning.placement_map import map_placement
 from orchestrator.rank.messages import Built, Prepare
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.ownership import Ownership
@@ -17,6 +18,7 @@ class Intake:
         self._journal = journal
         self._first: tuple[Built, Plan] | None = None
         self._job = mandate.running_job
+        self._world_size = self._job.ranks.max  # Of the latest attempt.
 
     def misfit(self, built: Built) -> str | None:
         """Why a later worker cannot share a step with the others."""
@@ -46,6 +48,7 @@ class Intake:
     def part(self, rank: int, world_size: int) -> RankPlan | None:
         """For a layout in which it depends on the attempt."""
         assert self._first is not None
+        self._world_size = world_size
         return None if self._job.is_exact else self._first[1].for_rank(rank, world_size)
 
     def launch(self, checkpoint: SaveId | None) -> None:
@@ -61,6 +64,7 @@ class Intake:
             train_length=built.inventory.train_length,
             platform=built.platform,
             branch=Branch(owner=checkpoint.owner, step=checkpoint.step) if checkpoint else None,
+            placement=map_placement(plan, self._world_size),
         )
         self._ownership.record_launch(launch, mandate.code)
         for kind, text in (*mandate.notices, *(("note", note) for note in plan.notes)):

@@ -1,14 +1,22 @@
 """A plan on one screen: equal ranks are shown once, and so are repeated layers."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.placement import Coordinates, Omit, PlacedTensor, Selection, WeightLocation, split_layer
+from orchestrator.placement import Coordinates, Omit, PlacedTensor, Selection
 from orchestrator.planning import Plan, RankPlan, describe_layout, spell_bytes
+from orchestrator.planning.folding import (
+    fold_layers,
+    folded_name,
+    spell_indices,
+    spell_numbers,
+    spell_shape,
+    spell_source,
+)
 from orchestrator.spec import (
     AdaptiveBatching,
     DynamicBatching,
@@ -43,7 +51,7 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
         facts = _facts(
             ("Layout", describe_layout(job, job.ranks.max)),
             ("Resources", f"{_resources(part.resources)} for each rank"),
-            ("Weights", f"from {_source(plan.source)}" if plan.source else _BUILT),
+            ("Weights", f"from {spell_source(plan.source)}" if plan.source else _BUILT),
         )
         yield from (Text(), facts, Text(), _stages(parts), Text(), _spreads(plan))
     else:
@@ -58,7 +66,7 @@ def _sections(plan: Plan) -> Iterator[RenderableType]:
 
 def _rank_facts(part: RankPlan) -> Table:
     memory, source = part.memory, part.source
-    weights = f"{spell_bytes(part.bytes_read)} read from {_source(source)}" if source else _BUILT
+    weights = f"{spell_bytes(part.bytes_read)} read from {spell_source(source)}" if source else _BUILT
     return _facts(
         ("Resources", _resources(part.resources)),
         ("Memory", f"{spell_bytes(memory.total)}, and activations"),
@@ -71,10 +79,6 @@ def _rank_facts(part: RankPlan) -> Table:
     )
 
 
-def _source(source: WeightLocation) -> str:
-    return source.root + (f"@{source.revision[:7]}" if source.revision else "")
-
-
 def _stages(parts: Sequence[RankPlan]) -> Table:
     """The most that a rank needs, before activations. Stages that need the same share a row."""
     titles = ("Weights", "Gradients", "Optimizer", "Gathered", "In all", "Reads")
@@ -85,7 +89,9 @@ def _stages(parts: Sequence[RankPlan]) -> Table:
         amounts = (*dict(memory).values(), memory.total, reads)
         ranks = range(stages[0] * size, (stages[-1] + 1) * size)
         table.add_row(
-            _runs(stages), _runs(ranks), *(spell_bytes(nbytes) if nbytes else "-" for nbytes in amounts)
+            spell_numbers(stages),
+            spell_numbers(ranks),
+            *(spell_bytes(nbytes) if nbytes else "-" for nbytes in amounts),
         )
     return table
 
@@ -93,20 +99,17 @@ def _stages(parts: Sequence[RankPlan]) -> Table:
 def _spreads(plan: Plan) -> Table:
     """With the shape of the largest part that a rank holds."""
     mesh, table = plan.for_rank(0).mesh, _table(("Tensor", "Shape", "Per rank", "Stage"), ())
-    layers: dict[tuple[str, str, object], list[PlacedTensor]] = {}
-    for tensor in plan.tensors:
-        if tensor.held:
-            spread = plan.spreads[tensor.name]
-            held = spread.region(tensor.held.shape, mesh, Coordinates(spread.stages[0]))
-            holds = _shape(held.shape) if held and held != tensor.held else "all"
-            holds += ", unread" * isinstance(tensor.placement, Omit)
-            before, number, after = split_layer(tensor.name)
-            layers.setdefault((_shape(tensor.held.shape), holds, (before, bool(number), after)), []).append(
-                tensor
-            )
-    for (shape, holds, _), group in layers.items():
+
+    def shapes(tensor: PlacedTensor) -> tuple[str, str]:
+        assert tensor.held is not None
+        spread = plan.spreads[tensor.name]
+        held = spread.region(tensor.held.shape, mesh, Coordinates(spread.stages[0]))
+        holds = spell_shape(held.shape) if held and held != tensor.held else "all"
+        return spell_shape(tensor.held.shape), holds + ", unread" * isinstance(tensor.placement, Omit)
+
+    for group in fold_layers((tensor for tensor in plan.tensors if tensor.held), shapes):
         stages = sorted({stage for tensor in group for stage in plan.spreads[tensor.name].stages})
-        table.add_row(_text(_folded_name(group)), Text(shape), Text(holds), _runs(stages))
+        table.add_row(_text(folded_name(group)), *map(Text, shapes(group[0])), spell_numbers(stages))
     return table
 
 
@@ -117,10 +120,6 @@ def _table(words: Sequence[str], numbers: Sequence[str]) -> Table:
     for title in numbers:
         table.add_column(title, justify="right", no_wrap=True)
     return table
-
-
-def _shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
 
 
 def _resources(resources: Resources) -> str:
@@ -136,16 +135,11 @@ def _resources(resources: Resources) -> str:
 
 
 def _tensors(tensors: Sequence[PlacedTensor]) -> Table:
-    layers: dict[object, list[PlacedTensor]] = {}
-    for tensor in tensors:
-        before, number, after = split_layer(tensor.name)
-        layers.setdefault((before, bool(number), after, tensor.info, tensor.placement), []).append(tensor)
-
     table = _table(("Tensor", "Shape", "Placement"), ("Bytes",))
-    for group in layers.values():
+    for group in fold_layers(tensors, lambda tensor: (tensor.info, tensor.placement)):
         first = group[0]
         table.add_row(
-            _text(_folded_name(group)),
+            _text(folded_name(group)),
             Text(str(first.info).replace(" ", "")),
             Text(_placement(first), _COLOURS[first.placement.placement]),
             Text("-" if isinstance(first.placement, Omit) else spell_bytes(first.nbytes * len(group))),
@@ -153,34 +147,11 @@ def _tensors(tensors: Sequence[PlacedTensor]) -> Table:
     return table
 
 
-def _folded_name(group: Sequence[PlacedTensor]) -> str:
-    if len(group) == 1:
-        return group[0].name
-    before, _, after = split_layer(group[0].name)
-    numbers = sorted(int(split_layer(tensor.name)[1]) for tensor in group)
-    return f"{before}{{{_runs(numbers)}}}{after}"
-
-
-def _runs(numbers: Iterable[int]) -> str:
-    runs = []
-    for _, run in itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
-        first, *others = (number for _, number in run)
-        runs.append(f"{first}-{others[-1]}" if others else str(first))
-    return ",".join(runs)
-
-
 def _placement(tensor: PlacedTensor) -> str:
     if not isinstance(tensor.placement, Selection):
         return tensor.placement.placement
     shape = tensor.info.shape
-    axes = map(_axis, tensor.placement.indices_in(shape), shape)
-    return f"selection\n[{','.join(axes)}]"
-
-
-def _axis(taken: Sequence[int], size: int) -> str:
-    if isinstance(taken, range):
-        return ":" if len(taken) == size else f"{taken.start}:{taken.stop}"
-    return f"{len(taken)} of {size}"
+    return f"selection\n{spell_indices(tensor.placement.indices_in(shape), shape)}"
 
 
 def _data(plan: Plan) -> str:

@@ -1,0 +1,23 @@
+"""The command that makes a page of some runs."""
+
+import click
+
+from orchestrator.cli import options
+from orchestrator.cli.reply import Reply, command
+
+
+@command
+@click.argument("words", nargs=-1, required=True, metavar="RUN [RUN...] FILE")
+@options.storage
+def report(reply: Reply, words: tuple[str, ...], storage: str) -> None:
+    """Write an HTML page of a run's curves and history to FILE.
+
+    The page needs no network. Several runs are drawn over each other.
+    """
+    from orchestrator.api import reporting
+
+    *runs, file = words
+    reply.give({"path": reporting.report(runs, file, storage=storage)}, [f"Wrote {file}."])
+
+
+COMMANDS = [report]

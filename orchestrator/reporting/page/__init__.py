@@ -1,0 +1,5 @@
+"""The page that `report` writes. `story` reads a run, and `document` lays out the parts."""
+
+from orchestrator.reporting.page.document import render_page
+
+__all__ = ["render_page"]

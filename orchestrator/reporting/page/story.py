@@ -1,0 +1,87 @@
+"""All that the page tells of one run, read from its folder."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from orchestrator.checkpoint.catalog import Checkpoint, describe_history
+from orchestrator.reporting.page.markup import Html, tag
+from orchestrator.reporting.page.series import Series, by_metric
+from orchestrator.runs.attempts import AttemptSpan, attempts
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import Event, Launch, Pace, Status
+
+# Red is kept for failures.
+_COLOURS = ("#2f7de1", "#e8890c", "#14a37f", "#a463e0", "#d55fa5", "#1fa9c4", "#9a8a1c", "#7c8798")
+
+
+@dataclass(frozen=True)
+class Tenure:
+    """One owner's time with the run."""
+
+    start: float
+    end: float
+    launch: Launch | None
+    events: list[Event]
+    counts: bool  # Whether its work leads up to the present.
+
+    @property
+    def first_step(self) -> int:
+        return self.launch.branch.step if self.launch and self.launch.branch else 0
+
+
+@dataclass(frozen=True)
+class Story:
+    label: str
+    colour: str
+    status: Status
+    metrics: dict[str, Series]
+    paces: list[Pace]
+    tenures: list[Tenure]
+    attempts: list[AttemptSpan]
+    checkpoints: list[Checkpoint]
+
+    @property
+    def launch(self) -> Launch | None:
+        return next((tenure.launch for tenure in reversed(self.tenures) if tenure.launch), None)
+
+    @property
+    def events(self) -> list[Event]:
+        return [event for tenure in self.tenures for event in tenure.events]
+
+    @property
+    def badge(self) -> Html:
+        return tag("span.badge", tag("i", style=f"background:{self.colour}"), self.label)
+
+
+def read_stories(folders: Sequence[RunFolder]) -> Iterator[Story]:
+    urls = [folder.store.url for folder in folders]
+    for folder, colour in zip(folders, itertools.cycle(_COLOURS)):
+        tenures = list(_tenures(folder))
+        yield Story(
+            label=_label(folder.store.url, urls),
+            colour=colour,
+            status=folder.status_under(folder.owners()[-1]),
+            metrics=by_metric(folder.metrics()),
+            paces=folder.paces(),
+            tenures=tenures,
+            attempts=list(attempts(folder)),
+            checkpoints=describe_history(folder, verify=False),
+        )
+
+
+def _tenures(folder: RunFolder) -> Iterator[Tenure]:
+    line = folder.line()
+    for owner in folder.owners():
+        if claim := folder.claim(owner):
+            events = list(folder.events(owner))
+            end = max(claim.time, folder.status_under(owner).updated_at, *(event.time for event in events))
+            yield Tenure(claim.time, end, folder.launch(owner), events, counts=owner in line)
+
+
+def _label(url: str, urls: Sequence[str]) -> str:
+    """The shortest end of its path that no other run shares."""
+    parts = url.split("/")
+    ends = ("/".join(parts[-length:]) for length in range(1, len(parts)))
+    others = [other for other in urls if other != url]
+    return next((end for end in ends if not any(other.endswith(f"/{end}") for other in others)), url)

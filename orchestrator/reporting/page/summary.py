@@ -1,0 +1,105 @@
+"""A run at a glance: whether it learns, how long is left, and what slows it."""
+
+from collections.abc import Iterator
+
+from orchestrator.reporting.figures import spell_seconds
+from orchestrator.reporting.page.markup import Html, tag
+from orchestrator.reporting.page.story import Story
+from orchestrator.reporting.page.wording import count, number
+from orchestrator.runs.records import Status
+
+_ARROWS = {"falling": "↘", "level": "→", "rising": "↗"}
+
+
+def summary(story: Story) -> Html:
+    status = story.status
+    progress = f"step {status.step:,} of {status.steps:,}" if status.steps else None
+    head = tag(
+        "h2", story.badge, tag(f"span.state.{status.state}", status.state), tag("span.faint", progress)
+    )
+    done = min(status.step / status.steps, 1) if status.steps else 0
+    is_complete = status.state == "succeeded" and done == 1
+    return tag(
+        "section.panel.summary",
+        head,
+        tag("div.progress", tag("i", style=f"width:{done:.1%};background:{story.colour}")) if done else None,
+        tag(f"p.reason.{status.state}", status.reason) if status.reason and not is_complete else None,
+        tag(
+            "div.tiles", _loss(story), _evaluation(story), _time(story), _throughput(story), _attempts(story)
+        ),
+        _wall_time(status),
+        (tag("p.advice", advice) for advice in status.advice),
+        (tag("p.advice", f"The bits may differ from an unbroken run's: {each}.") for each in status.caveats),
+    )
+
+
+def _tile(title: str, value: str, note: str) -> Html:
+    return tag("div.tile", tag("span.faint", title), tag("strong", value), tag("span.faint", note))
+
+
+def _loss(story: Story) -> Html:
+    if not (losses := story.metrics.get("loss")):
+        is_script = story.launch and story.launch.job.command
+        return _tile("Loss", "-", "a script keeps its own" if is_script else "no step yet")
+    finite = losses.finite()
+    if not finite or finite.steps[-1] < losses.steps[-1]:
+        since = f"after step {finite.steps[-1]:,}" if finite else "from the start"
+        return _tile("Loss", tag("span.rising", "not finite"), since)
+    direction = finite.direction()
+    trend = tag(f"span.{direction}", f" {_ARROWS[direction]} {direction} now") if direction else None
+    return _tile("Loss", number(finite.values[-1]), tag("span", f"from {number(finite.values[0])}", trend))
+
+
+def _evaluation(story: Story) -> Html | None:
+    goal = story.launch and story.launch.job.checkpoint.best
+    name = goal.metric if goal else "eval/loss"
+    if not (scores := story.metrics.get(name)) or not (finite := scores.finite()):
+        return None
+    best = finite.values.argmax() if goal and goal.mode == "max" else finite.values.argmin()
+    if finite.steps[best] == scores.steps[-1]:
+        return _tile(name, number(finite.values[best]), "its best yet")
+    last = finite.values[-1] if finite.steps[-1] == scores.steps[-1] else None
+    return _tile(name, number(last), f"best {number(finite.values[best])}, step {finite.steps[best]:,}")
+
+
+def _time(story: Story) -> Html:
+    status, spent = story.status, spell_seconds(sum(tenure.end - tenure.start for tenure in story.tenures))
+    if status.is_live and status.seconds_left is not None:
+        return _tile("Time left", spell_seconds(status.seconds_left), f"after {spent}")
+    return _tile("Time", spent, "so far" if status.is_live else "in all")
+
+
+def _throughput(story: Story) -> Html | None:
+    """As it is now, or over the whole of a run that has ended."""
+    paces = [story.status.pace] if story.status.is_live and story.status.pace else story.paces
+    if not (seconds := sum(pace.seconds for pace in paces)):
+        return None
+    if tokens := sum(pace.tokens or 0 for pace in paces):
+        title, amount = "Tokens/s", tokens
+    else:
+        title, amount = "Samples/s", sum(pace.samples for pace in paces)
+    return _tile(title, number(amount / seconds), f"{number(sum(p.steps for p in paces) / seconds)} steps/s")
+
+
+def _attempts(story: Story) -> Html | None:
+    if not story.attempts:
+        return None
+    failures = sum(event.kind == "failure" and event.level == "warning" for event in story.events)
+    # An error that is not worth a retry leaves only the ending.
+    failures = failures or sum(event.kind == "failed" for event in story.events)
+    note = tag("span.rising", count(failures, "failure")) if failures else "no failure"
+    return _tile("Ranks", f"{story.attempts[-1].ranks:,}", note)
+
+
+def _wall_time(status: Status) -> Iterator[Html]:
+    parts: dict[str, float] = {name: seconds for name, seconds in status.time if seconds > 0}
+    if total := sum(parts.values()):
+        bars = (
+            tag(f"i.{name}", style=f"flex:{s / total:.4f}", title=spell_seconds(s))
+            for name, s in parts.items()
+        )
+        yield tag("div.wall", bars)
+        shares = {name: f"{s / total:.0%}" if s / total >= 0.01 else "<1%" for name, s in parts.items()}
+        yield tag(
+            "p.key", (tag("span", tag(f"i.{name}"), f"{name} {share}") for name, share in shares.items())
+        )

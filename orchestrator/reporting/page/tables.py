@@ -1,0 +1,103 @@
+"""The tables: settings that differ, changes on resume, checkpoints and events."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from orchestrator.reporting.page.markup import Content, Html, panel, table, tag
+from orchestrator.reporting.page.story import Story
+from orchestrator.reporting.page.wording import moment, number
+from orchestrator.runs.records import Event
+from orchestrator.spec import compare_jobs
+
+_MOST_ROWS = 500
+_SPEED_SETTINGS = ("backend", "data", "exact", "parallel", "ranks", "resources")
+
+
+def differences(stories: Sequence[Story]) -> Html | None:
+    """Only those that bear on learning or on speed."""
+    launched = [(story, story.launch.job) for story in stories if story.launch]
+    settings = dict.fromkeys(
+        change.setting
+        for _, job in launched[1:]
+        for change in compare_jobs(launched[0][1], job)
+        if change.setting != "name"
+        and (change.effect != "none" or change.setting.split(".")[0] in _SPEED_SETTINGS)
+    )
+    jobs = [json.loads(job.model_dump_json()) for _, job in launched]
+    rows = [[setting, *(tag("code", _value(job, setting)) for job in jobs)] for setting in settings]
+    titles = ["Setting", *(story.badge for story, _ in launched)]
+    return panel("Settings that differ", table(titles, rows)) if rows else None
+
+
+def changes(story: Story) -> Html | None:
+    rows: list[Sequence[Content]] = []
+    for tenure in [tenure for tenure in story.tenures if tenure.launch][1:]:
+        made = [tag("div", event.text) for event in tenure.events if event.kind in ("change", "code")]
+        undone = None if tenure.counts else tag("div.faint", "A later launch went back to before this.")
+        rows.append([_time(tenure.start), f"{tenure.first_step:,}", [made or "Nothing.", undone]])
+    return panel("Changes on resume", _latest(("UTC", "Step", "What changed"), rows)) if rows else None
+
+
+def checkpoints(story: Story) -> Html:
+    goal = story.launch and story.launch.job.checkpoint.best
+    names = [name for name in ("loss", goal.metric if goal else "eval/loss") if name in story.metrics]
+    rows = [
+        [
+            [f"{each.step:,} ", tag("span.state.succeeded", "best") if each.best else None],
+            *(_metric_at(story, name, each.step) for name in names),
+            tag("code", each.path.removeprefix(f"{story.status.path}/")),
+        ]
+        for each in story.checkpoints
+    ]
+    return panel(
+        "Checkpoints", _latest(("Step", *names, "Folder"), rows) if rows else tag("p.faint", "None.")
+    )
+
+
+def events(story: Story) -> Html:
+    rows = [
+        [_time(event.time), tag(f"span.{event.level}", event.kind), _event_text(event)]
+        for event in story.events
+        if event.kind not in ("checkpoint", "attempt ended")
+    ]
+    return panel(
+        "Events", _latest(("UTC", "Kind", "What happened"), rows) if rows else tag("p.faint", "None.")
+    )
+
+
+def _value(job: Any, setting: str) -> str:
+    """A key of `params` may have dots of its own."""
+    while isinstance(job, dict) and setting not in job and "." in setting:
+        key, setting = setting.split(".", 1)
+        job = job.get(key)
+    value = job.get(setting) if isinstance(job, dict) else None
+    return (
+        "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def _metric_at(story: Story, name: str, step: int) -> str:
+    series = story.metrics[name]
+    place = series.steps.searchsorted(step)
+    return number(series.values[place]) if place < len(series) and series.steps[place] == step else "-"
+
+
+def _event_text(event: Event) -> Content:
+    """Several lines fold away behind the one that tells most."""
+    first, *rest = event.text.split("\n")
+    if not rest:
+        return first
+    return tag(
+        "details", tag("summary", rest[-1] if event.kind == "traceback" else first), tag("pre", event.text)
+    )
+
+
+def _time(time: float) -> Html:
+    return tag("time.faint", moment(time))
+
+
+def _latest(titles: Sequence[str], rows: Sequence[Sequence[Content]]) -> Iterator[Html]:
+    if len(rows) > _MOST_ROWS:
+        yield tag("p.faint", f"The last {_MOST_ROWS} of {len(rows):,}.")
+    yield tag("div.prose", table(titles, rows[-_MOST_ROWS:]))

@@ -1,0 +1,108 @@
+"""A lane for each run, with its attempts as bars and what befell it as marks."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from orchestrator.reporting.figures import spell_seconds
+from orchestrator.reporting.page.markup import Html, panel, plot_text, tag
+from orchestrator.reporting.page.plots import AXIS, GREY, RED, Trace, plot, spaced
+from orchestrator.reporting.page.story import Story
+from orchestrator.reporting.page.wording import count, moment
+
+_AMBER = "#d9a406"
+# For each kind of event: its symbol, as plotly names it and as the key shows it, and its colour.
+_MARKS = {
+    "failed": ("square", "■", RED),
+    "failure": ("x", "✖", RED),
+    "preemption": ("triangle-down", "▼", _AMBER),
+    "takeover": ("star", "★", RED),
+    "resize": ("triangle-up", "▲", GREY),
+    "change": ("diamond", "◆", _AMBER),
+    "checkpoint": ("circle", "●", GREY),
+}
+_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
+_LONGEST_LABEL = 28
+
+
+def timeline(stories: Sequence[Story]) -> Html:
+    longest_s = max(_held_s(story, story.tenures[-1].end) for story in stories)
+    unit, unit_s = next((each for each in _UNITS if longest_s >= 3 * each[1]), _UNITS[-1])
+    traces = [
+        trace | {"legendgroup": str(lane), "hoverinfo": "text"}
+        for lane, story in enumerate(stories)
+        for trace in (*_bars(story, lane, unit_s), *_marks(story, lane, unit_s))
+    ]
+    lanes = {
+        "tickvals": list(range(len(stories))),
+        "ticktext": [plot_text(_shortened(story.label)) for story in stories],
+        "range": [len(stories) - 0.55, -0.55],
+    }
+    figure = plot(
+        traces,
+        height=40 + 60 * len(stories),
+        barmode="overlay",
+        hovermode="closest",
+        xaxis=AXIS,
+        yaxis=AXIS | lanes | {"showgrid": False, "fixedrange": True, "ticklabelstandoff": 8},
+    )
+    kinds = {event.kind for story in stories for event in story.events}
+    key = (
+        tag("span", tag("b", sign, style=f"color:{colour}"), kind)
+        for kind, (_, sign, colour) in _MARKS.items()
+        if kind in kinds
+    )
+    note = f"In {unit}, without the time spent stopped. Grey is time outside any attempt."
+    return panel("Attempts and failures", figure, tag("p.key", key, tag("span", note)))
+
+
+def _held_s(story: Story, time: float) -> float:
+    """A run that is resumed a week later would otherwise be two slivers."""
+    return sum(min(max(time, tenure.start), tenure.end) - tenure.start for tenure in story.tenures)
+
+
+def _bars(story: Story, lane: int, unit_s: int) -> Iterator[Trace]:
+    held = [(tenure.start, tenure.end, f"Held from {moment(tenure.start)} UTC") for tenure in story.tenures]
+    attempts = [
+        (
+            each.start,
+            each.end,
+            f"Attempt {each.number} on {count(each.ranks, 'rank')}, {spell_seconds(each.end - each.start)}"
+            + f"<br>From step {each.first_step:,} to {each.last_step:,}" * (each.last_step > 0),
+        )
+        for each in story.attempts
+    ]
+    for spans, colour in ((held, f"{GREY}40"), (attempts, story.colour)):
+        starts = [_held_s(story, start) / unit_s for start, _, _ in spans]
+        yield {
+            "type": "bar",
+            "orientation": "h",
+            "base": starts,
+            "x": [(end - start) / unit_s for start, end, _ in spans],
+            "y": [lane] * len(spans),
+            "width": 0.3,
+            "marker": {"color": colour, "line": {"color": "#fff8", "width": 1}},
+            "hovertext": [text for _, _, text in spans],
+        }
+
+
+def _marks(story: Story, lane: int, unit_s: int) -> Iterator[Trace]:
+    for kind, (symbol, _, colour) in reversed(_MARKS.items()):  # The gravest is drawn on top.
+        if events := spaced([event for event in story.events if event.kind == kind]):
+            yield {
+                "mode": "markers",
+                "x": [_held_s(story, event.time) / unit_s for event in events],
+                "y": [lane + (0.27 if kind == "checkpoint" else -0.3)] * len(events),
+                "marker": {"symbol": symbol, "color": colour, "size": 6 if kind == "checkpoint" else 11},
+                "hovertext": [_wrapped(event.text) for event in events],
+            }
+
+
+def _wrapped(text: str) -> str:
+    """Without a traceback's frames, which would crowd out its error."""
+    text = " ".join(line for line in text.split("\n") if not line.startswith((" ", "Traceback (")))
+    return "<br>".join(map(plot_text, textwrap.wrap(text, 70, max_lines=5, placeholder=" …")))
+
+
+def _shortened(label: str) -> str:
+    half = _LONGEST_LABEL // 2
+    return label if len(label) <= _LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
