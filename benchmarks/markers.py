@@ -38,7 +38,7 @@ def seconds_per_step(marker: str, steps: int) -> float:
 
 @click.command(help=__doc__)
 @click.option("--steps", default=1000, show_default=True)
-@click.option("--repeats", default=7, show_default=True, help="Runs of each marker, in turn.")
+@click.option("--repeats", default=5, show_default=True, help="Runs of each marker, in turn.")
 def main(steps: int, repeats: int) -> None:
     seconds_per_step("none", 10)  # The imports.
     markers = sorted(map(str, orchestrator.StepMarkerLocation))

@@ -15,7 +15,7 @@ from orchestrator.cluster.connection import open_backend
 from orchestrator.cluster.fitness import check_installed
 from orchestrator.control.errands import probe
 from orchestrator.control.mandate import Mandate
-from orchestrator.control.session import OpenBackend, conduct
+from orchestrator.control.session import OpenBackend, catch_up, conduct, plan_relays
 from orchestrator.errors import InputError
 from orchestrator.planning import Plan, make_plan
 from orchestrator.reporting.progress import ProgressView
@@ -109,6 +109,7 @@ def prepare(file: JobFile, folder: RunFolder, view: ProgressView, fresh: bool) -
     with readable():
         refuse_if_live(status := folder.status())
         mandate = mandates.to_start(file) if fresh else mandates.to_run(file, folder, view.warn)
+        plan_relays(folder, mandate)  # A missing client is refused before anything is moved.
         if fresh and status:
             view.say(f"Moved the old run to {mandates.move_aside(folder)}.")
     return mandate
@@ -122,6 +123,7 @@ def train(folder: RunFolder, mandate: Mandate, view: ProgressView, backend: Open
             f"{folder.name} has already finished. `resume --set steps=N` trains it further, "
             "and `run --fresh` starts over."
         )
+        catch_up(folder, mandate, view.warn)
         return status
     return conduct(folder, mandate, backend, view)
 

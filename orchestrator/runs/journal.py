@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from orchestrator.runs.ownership import Ownership
@@ -12,7 +11,7 @@ MOST_SPAN_BYTES = 64 * 2**20
 
 
 class Watcher(Protocol):
-    """Sees the journal as it is written, on the controller's thread."""
+    """Sees the journal as it is written, mostly on the controller's thread."""
 
     def on_status(self, status: Status) -> None: ...
     def on_event(self, event: Event) -> None: ...
@@ -26,7 +25,6 @@ class Journal:
         self._metrics, self._events, self._logs = map(ownership.open_stream, ("metrics", "events", "logs"))
         self._paces = ownership.open_stream("pace")
         self._spans = ownership.open_stream("spans", MOST_SPAN_BYTES)
-        self._subscribers: list[Callable[[Row], None]] = []
 
     @property
     def status(self) -> Status:
@@ -51,10 +49,6 @@ class Journal:
             self.update(caveats=(*self.status.caveats, reason))
             self.event("caveat", f"The same bits are no longer guaranteed: {reason}.", "warning")
 
-    def subscribe(self, callback: Callable[[Row], None]) -> None:
-        """It gets each row as that is recorded, and must not wait for anything."""
-        self._subscribers.append(callback)
-
     def measure(self, row: Row) -> None:
         self._metrics.add(json.dumps(row))
         if "loss" in row:
@@ -62,8 +56,6 @@ class Journal:
             self.update(step=row["step"], loss=row["loss"], lr=row["lr"], losses=losses)
         else:
             self.update(evaluation=row)
-        for callback in self._subscribers:
-            callback(row)
 
     def pace(self, pace: Pace) -> None:
         self._paces.add(pace.model_dump_json())

@@ -82,7 +82,7 @@ def test_a_bad_value_gets_one_line_with_its_place_and_remedy(refusal, text, mess
     [
         ("profile: 99999", "Lower profile.start."),
         ("profile: {steps: 5000}", "profile.steps is 5000, but must be at most 1000"),
-        ("profile: often", 'profile.start is "often"'),
+        ("profile: often", 'profile is "often", but must be a whole number'),
     ],
 )
 def test_a_profile_that_cannot_be(refusal, text, message):

@@ -5,10 +5,8 @@ from unittest import mock
 import pytest
 
 import orchestrator
-from orchestrator.api import drilling, mandates
-from orchestrator.control.session import catch_up
+from orchestrator.api import drilling
 from orchestrator.rank.faults import Fault
-from orchestrator.spec import load_job
 from orchestrator.store import open_store
 from tests.lab import is_alive, wait_until
 from tests.trackers import readers
@@ -91,11 +89,11 @@ def test_a_tracker_that_is_added_later_catches_up_and_a_change_that_redoes_nothi
 
 
 def test_a_finished_run_can_be_sent(lab):
-    run, warnings = lab.alone("run"), []
+    run = lab.alone("run")
     for _ in range(2):
-        catch_up(run.folder, mandates.to_start(load_job(run.job, ["loggers=tensorboard"])), warnings.append)
+        run.run(overrides=["loggers=tensorboard"], in_process=True)
         assert readers.tensorboard(run.path / "tensorboard") == [("run", points(run.metrics, "tensorboard"))]
-    assert not warnings
+    assert len(run.events("attempt")) == 1
 
 
 def test_steps_that_are_redone_after_a_rank_died_arrive_once(lab, ray_address):
