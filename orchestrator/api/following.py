@@ -31,7 +31,9 @@ def news(subject: Subject, folder: RunFolder, read: dict[str, int]) -> Iterator[
     while True:
         with readable():
             status = look_twice(folder)  # Read first, so that the last records are not missed.
-            records: list[Any] = patiently(lambda: after[subject](read))
+            # Until a controller has launched, nobody knows which of the steps so far it goes on from.
+            is_early = subject == "rows" and not read and status is not None and status.state == "pending"
+            records: list[Any] = [] if is_early else patiently(lambda: after[subject](read))
         status = status or Status(
             name=folder.name, path=folder.store.url, state="lost", reason="it was moved"
         )
@@ -52,17 +54,16 @@ def rows_as_they_come(batches: Iterator[Batch]) -> Iterator[Row]:
                 last = int(row["step"] or 0), any(name.startswith("eval/") for name in row)
                 yield row
 
-    yield from unseen(each_once(next(batches)[1]))
     for _, rows in batches:
-        yield from unseen(rows)
+        yield from unseen(rows if last[0] else each_once(rows))
 
 
-def watch(batches: Iterator[Batch], way_there: str) -> Status:
+def watch(batches: Iterator[Batch], way_there: str, *, quiet: bool) -> Status:
     from orchestrator.reporting.progress import ProgressView
 
     status, _ = next(batches)  # What has happened so far is for `logs`.
     if status.is_live:
-        with ProgressView(way_there=way_there) as view:
+        with ProgressView(quiet=quiet, way_there=way_there) as view:
             view.on_status(status)
             for status, events in batches:
                 for event in events:

@@ -23,6 +23,7 @@ def status(
     run: Place,
     *,
     watch: bool = False,
+    quiet: bool = False,
     storage: Place = "runs",
     address: str | None = None,
     cluster: Place | None = None,
@@ -30,7 +31,9 @@ def status(
     """With `watch`, it shows the run on standard error until that ends, and returns its last status."""
     if watch:
         return following.watch(
-            following.follow("events", run, storage, address, cluster), way_there(address, cluster)
+            following.follow("events", run, storage, address, cluster),
+            way_there(address, cluster),
+            quiet=quiet,
         )
     if address or cluster:
         return Status.model_validate(ask("status", run, storage, address, cluster))

@@ -71,14 +71,12 @@ def _suggest_url(url: str) -> str:
 def write_whole(file: Place, chunks: Iterable[bytes]) -> Path:
     """The file appears only once it is complete."""
     path = Path(file).expanduser().resolve()
-    if path.exists() and not path.is_file():
-        raise InputError(f"{os.fspath(file)} is not a plain file. Name one to write.")
+    if is_url(name := os.fspath(file)) or name.endswith("/") or (path.exists() and not path.is_file()):
+        raise InputError(f"{name} is not a plain file. Name one on this machine.")
     try:
         open_store(path.parent).put(path.name, chunks)
     except OSError as error:
-        raise InputError(
-            f"{os.fspath(file)} cannot be written: {error.strerror}. Name another file."
-        ) from None
+        raise InputError(f"{name} cannot be written: {error.strerror}. Name another file.") from None
     return path
 
 

@@ -27,11 +27,11 @@ _FOLLOW_FOR_S = 120.0  # Then the client asks again, so one that has gone leaves
 class _Announcer(ProgressView):
     """Sends the client statuses in place of lines of progress. The first says that the run is held."""
 
-    least_s_between_lines = 1.0
+    pauses_s = 1.0, 15.0  # Ray keeps them all, and sends the client them all each time.
     _announced: object = None
 
     def on_status(self, status: Status) -> None:
-        if self._announced != (state := (status.state, status.reason)):
+        if self._announced != (state := (status.state, status.reason, status.ranks)):
             self._announced = state
             orders.reply(status)
         super().on_status(status)

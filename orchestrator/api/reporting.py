@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from orchestrator.api.locating import Place, find_run, write_whole
 from orchestrator.errors import InputError
 from orchestrator.reporting.page import render_page
-from orchestrator.store import is_url
 
 _USAGE = "Name the runs and then the page's file, as in: orchestrator report RUN report.html"
 
@@ -20,8 +19,6 @@ def report(run_or_runs: Place | Iterable[Place], file: Place, *, storage: Place 
         raise InputError(f"{file} is a run, so FILE is missing. {_USAGE}")
     if not runs:
         raise InputError(f"There is no run to report on. {_USAGE}")
-    if is_url(file) or file.endswith("/"):
-        raise InputError(f"{file} cannot be the page's file. Name one on this machine, such as report.html.")
     folders = {folder.store.url: folder for folder, _ in (find_run(run, storage) for run in runs)}
     return str(write_whole(file, [render_page(list(folders.values())).encode()]))
 

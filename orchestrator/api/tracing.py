@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 from orchestrator.api.locating import Place, find_run, write_whole
 from orchestrator.reporting.timeline import Timeline
 
 
-def trace(run: Place, file: Place, *, storage: Place = "runs") -> Path:
+def trace(run: Place, file: Place, *, storage: Place = "runs") -> str:
     """Writes a timeline of every rank and attempt, for Perfetto, and returns its path."""
     timeline = Timeline(find_run(run, storage)[0])
 
@@ -20,4 +19,4 @@ def trace(run: Place, file: Place, *, storage: Place = "runs") -> Path:
             separator = ","
         yield b"]}\n"
 
-    return write_whole(file, chunks())
+    return str(write_whole(file, chunks()))

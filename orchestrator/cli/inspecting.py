@@ -15,6 +15,7 @@ from orchestrator.errors import InputError
 @command
 @click.argument("run")
 @click.option("--watch", "-w", is_flag=True, help="Show the run live until it ends.")
+@options.quiet
 @options.storage
 @options.jobs_server
 @options.cluster
@@ -79,7 +80,7 @@ def trace(reply: Reply, file: str, **arguments: Any) -> None:
     The job's step_marker says how fine it is.
     """
     path = orchestrator.trace(file=file, **arguments)
-    reply.give({"path": str(path)}, [f"Wrote {file}. Open it at https://ui.perfetto.dev."])
+    reply.give({"path": path}, [f"Wrote {file}. Open it at https://ui.perfetto.dev."])
 
 
 @command

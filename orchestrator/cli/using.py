@@ -66,7 +66,7 @@ def predict(reply: Reply, output: str | None, **arguments: Any) -> None:
     ):
         lines = map(json.dumps, outputs)
         if output:
-            count = _write_whole(Path(output), lines)
+            count = _write_whole(output, lines)
             reply.give({"samples": count, "path": output}, [f"Wrote {count:,} predictions to {output}."])
         else:
             reply.write(_as_one_object(_once_whole(lines)) if reply.is_json else lines)
@@ -88,7 +88,7 @@ def _as_one_object(lines: Iterator[str]) -> Iterator[str]:
     yield last + "]}"
 
 
-def _write_whole(path: Path, lines: Iterable[str]) -> int:
+def _write_whole(path: str, lines: Iterable[str]) -> int:
     from orchestrator.api.locating import write_whole
 
     count = 0

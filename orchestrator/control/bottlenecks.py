@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from orchestrator.rank.messages import Timed
 from orchestrator.runs.records import Health
-from orchestrator.spec import Job
+from orchestrator.spec import DynamicBatching, Job
 
 _MEMORY_S = 10.0
 _LEAST_STEPS = 5
@@ -72,7 +72,13 @@ class Bottlenecks:
         who = f"Rank {worst} waits for data for {shares[worst]:.0%} of each step"
         who += f", and {others} more {'ranks wait' if others > 1 else 'rank waits'} too" * (others > 0)
         workers = max(2, 2 * self._job.data.workers)
-        return Finding("starved", frozenset(shares), f"{who}. Try --set data.workers={workers}.")
+        advice = f"{who}. Try --set data.workers={workers}."
+        if isinstance(self._job.batching, DynamicBatching):
+            advice += (
+                " Dynamic batching also reads every sample for its length, in the rank itself, so move slow "
+                "work from the dataset to collate."
+            )
+        return Finding("starved", frozenset(shares), advice)
 
     def _straggler(self) -> Finding | None:
         """In torch's layouts, ranks wait for each other inside their passes, and so all look alike."""

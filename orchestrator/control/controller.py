@@ -118,7 +118,8 @@ class RecipeController(ControlLoop):
             case m.Measured():
                 self._measure(message)
             case m.Timed():
-                if message.spans:
+                profile = self._mandate.job.profile  # It needs the rank's clock set right, even with no span.
+                if message.spans or (profile and message.rank in profile.ranks):
                     self._recorder.spans(worker, message)
                 if self._bottlenecks and self._under_way and message.attempt == self._under_way.attempt:
                     self._bottlenecks.add(message)
@@ -151,8 +152,9 @@ class RecipeController(ControlLoop):
                 state.broken = state.broken or (crew.now, message.error)
             case m.Paused():
                 state.paused.add(worker.number)
+                if worker is crew.members[0]:
+                    self._timekeeper.worked(message.pauses)
                 if len(state.paused) == len(crew.members):
-                    self._timekeeper.book("checkpoints")
                     self._review()
                     self._ending = Ended("succeeded", message.finished) if message.finished else self._ending
                     self._state = Gathering(is_saved=message.step == self._saves.step)

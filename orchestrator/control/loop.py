@@ -61,6 +61,7 @@ class ControlLoop(ABC):
         finally:
             self._note_attempt(None)
             crew.close(at_once=at_once)
+            self._journal.update(ranks=())
             self._timekeeper.book("startup")
             self._timekeeper.publish()
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from orchestrator.rank.messages import Measured
@@ -11,6 +11,7 @@ from orchestrator.runs.records import Pace, WallTime
 
 Account = Literal["training", "evaluation", "startup", "checkpoints", "recovery", "redone"]
 
+_PAUSES = {"evaluation": "evaluation", "checkpoint": "checkpoints"}  # A rank's phases, and their accounts.
 _PACE_EVERY_S = 1.0
 _RECENT_PACES = 10
 
@@ -32,16 +33,18 @@ class Timekeeper:
         self._seconds[account] += now - self._booked_at
         self._booked_at = now
 
+    def worked(self, pauses: Mapping[str, float], *, is_redone: bool = False) -> None:
+        """The ranks say how long their pauses were, since their news may have waited for the controller."""
+        self.book(account := "redone" if is_redone else "training")
+        for phase, to in _PAUSES.items() if not is_redone else ():
+            moved_s = min(pauses.get(phase, 0.0), self._seconds[account])
+            self._seconds[account] -= moved_s
+            self._seconds[to] += moved_s
+
     def measured(self, measured: Measured) -> None:
         step, is_evaluation = measured.place
-        account: Account = "evaluation" if is_evaluation else "training"
-        if step + is_evaluation <= self._furthest:
-            account = "redone"
+        self.worked(measured.pauses, is_redone=step + is_evaluation <= self._furthest)
         self._furthest = max(self._furthest, step)
-        self.book(account)
-        stalled_s = min(measured.stalled_s, self._seconds[account])
-        self._seconds[account] -= stalled_s
-        self._seconds["checkpoints"] += stalled_s
         if measured.seconds and not is_evaluation:
             samples, weight = int(measured.row["samples"] or 0), measured.row["weight"]
             tokens = None if weight == samples else weight

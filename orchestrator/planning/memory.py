@@ -96,7 +96,11 @@ def _what_would_fit(job: Job, inventory: Inventory, pins: Pins, limit: int) -> s
     while (total := _fullest(sharded, inventory, pins, ranks).total) > limit and 2 * ranks <= MOST_RANKS:
         ranks *= 2
     if total <= limit:
-        return f"With --set parallel.shard=true --set ranks={ranks} it would need {spell_bytes(total)}."
+        remedy = f"With --set parallel.shard=true --set ranks={ranks} it would need {spell_bytes(total)}."
+        needed = ranks // job.parallel.ranks_per_copy
+        if needed > (most := most_ranks(job.batching, splits=ranks)):
+            remedy += f" A step must then have {needed} micro-batches or more under batching, and has {most}."
+        return remedy
     return (
         f"Sharding alone cannot get it below {spell_bytes(total)}. Give it more memory, raise "
         "parallel.tensor, or name smaller blocks in the recipe's cuts()."

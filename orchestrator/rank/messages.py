@@ -207,7 +207,7 @@ class Measured(Message):
     attempt: int
     row: Row
     seconds: float | None = None  # The step's, unless it was the attempt's first.
-    stalled_s: float = 0.0  # Spent on checkpoints since the row before.
+    pauses: dict[str, float] = Field(default_factory=dict)  # Seconds by phase, since the row before.
     weights: dict[str, str] | None = None  # Each tensor's hash, if the attempt traces them.
 
     @property
@@ -242,6 +242,7 @@ class Paused(Message):
     attempt: int
     step: int
     finished: str | None  # Why there is nothing left to train.
+    pauses: dict[str, float]  # Since the last row.
 
 
 class Broken(Message):

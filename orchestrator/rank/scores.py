@@ -12,7 +12,7 @@ from orchestrator.batching import Draw
 from orchestrator.errors import InputError, RunError
 from orchestrator.recipe import Loss
 
-_OUR_NAMES = ("step", "loss", "lr")
+_OUR_NAMES = ("step", "loss", "lr", "grad_norm", "epoch", "samples", "weight", "loss_scale", "noise_scale")
 NO_HARM = "No update was made from it, and no checkpoint is spoiled. Check those samples, or lower the LR."
 
 
@@ -28,7 +28,7 @@ def read_loss(result: object, samples: int, method: str) -> tuple[torch.Tensor, 
         raise InputError(f"{method}() gave the weight {weight}. Give a count of 0 or more.", setting="recipe")
     values = {"loss": _number(loss.mean, f"The loss from {method}()")}
     for name, value in loss.metrics.items():
-        if name in _OUR_NAMES:
+        if name in _OUR_NAMES or str(name).startswith("eval/"):
             raise InputError(
                 f"{method}() gave a metric called {name}, which is taken. Rename it.", setting="recipe"
             )

@@ -40,7 +40,7 @@ class Stopwatch:
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._spans: list[Span] = []
         self._steps = self._passes = 0
-        self._stalled_s = 0.0
+        self._pauses: defaultdict[str, float] = defaultdict(float)
         self._is_warm = False
         self.at_step = 0
         self.step_s: float | None = None  # The last step's. None for the first, which allocates and compiles.
@@ -50,7 +50,8 @@ class Stopwatch:
         if phase != ended:
             if ended:
                 self._sums[ended] += now - self._since
-                self._stalled_s += (now - self._since) * (ended == "checkpoint")
+                if ended in ("evaluation", "checkpoint"):
+                    self._pauses[ended] += now - self._since
                 if self._traces:
                     self._keep(ended, "phase", self._since, now)
             self._phase, self._since = phase, now
@@ -97,10 +98,10 @@ class Stopwatch:
         if len(self._spans) > _MOST_SPANS_HELD and self._phase == "evaluation":
             self.report()
 
-    def take_stall(self) -> float:
-        """The seconds that checkpoints have cost since the last call."""
-        stalled_s, self._stalled_s = self._stalled_s, 0.0
-        return stalled_s
+    def take_pauses(self) -> dict[str, float]:
+        """The seconds that evaluation and checkpoints have cost since the last call."""
+        pauses, self._pauses = self._pauses, defaultdict(float)
+        return pauses
 
     def report(self) -> None:
         self._reported_at = time.perf_counter()

@@ -67,8 +67,10 @@ class Loop:
         finally:
             self._attempt.watch.switch(None)
             self._attempt.watch.report()
-        step = self._replica.progress.step
-        self._attempt.link.send(Paused(attempt=self._order.attempt, step=step, finished=ending))
+        step, pauses = self._replica.progress.step, self._attempt.watch.take_pauses()
+        self._attempt.link.send(
+            Paused(attempt=self._order.attempt, step=step, finished=ending, pauses=pauses)
+        )
 
     def _train(self) -> str | None:
         """Returns why there is nothing left to train, if that is so."""
@@ -195,7 +197,7 @@ class Loop:
         watch, attempt = self._attempt.watch, self._order.attempt
         unrecorded.append(
             Measured(
-                attempt=attempt, row=row, seconds=watch.step_s, stalled_s=watch.take_stall(), weights=weights
+                attempt=attempt, row=row, seconds=watch.step_s, pauses=watch.take_pauses(), weights=weights
             )
         )
         if self._attempt.group.rank == 0:

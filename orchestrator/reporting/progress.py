@@ -20,8 +20,6 @@ from orchestrator.reporting.status_view import (
 from orchestrator.reporting.terminal import printable, tell
 from orchestrator.runs.records import Event, LogLine, Status
 
-_MOST_S_BETWEEN_LINES = 60.0
-
 
 class ProgressView:
     """A journal's watcher. With `quiet` it shows warnings alone.
@@ -30,7 +28,7 @@ class ProgressView:
     `way_there` is the option that names the run's cluster.
     """
 
-    least_s_between_lines = 5.0
+    pauses_s = 5.0, 60.0  # Between lines of progress: at first, and once the run is old.
 
     def __init__(self, *, quiet: bool = False, shares_terminal: bool = False, way_there: str = "") -> None:
         self._quiet = quiet
@@ -41,7 +39,7 @@ class ProgressView:
         self._advised: set[str] = set()
         self._live: Live | None = None
         console = Console(file=sys.stderr)
-        if console.is_interactive and not quiet and not shares_terminal:
+        if sys.stderr.isatty() and console.is_interactive and not quiet and not shares_terminal:
             self._live = Live(
                 console=console,
                 get_renderable=lambda: render_panel(self._status, console),
@@ -95,8 +93,8 @@ class ProgressView:
         before, self._status, now = self._status, status, time.monotonic()
         has_stepped = before is not None and status.step > before.step and status.state == before.state
         if has_stepped and now >= self._next_line_at:
-            pause_s = max(self.least_s_between_lines, (now - self._began_at) / 30)
-            self._next_line_at = now + min(pause_s, _MOST_S_BETWEEN_LINES)
+            least_s, most_s = self.pauses_s
+            self._next_line_at = now + min(max(least_s, (now - self._began_at) / 30), most_s)
             self._tell_progress(status)
 
     def _tell_progress(self, status: Status) -> None:

@@ -81,6 +81,8 @@ def _mlflow_uri(uri: str | None, folder: Path, run: Store) -> str:
         return f"{_SQLITE}{Path(run.url).parent}/mlflow.db"
     if uri.startswith(_SQLITE):
         return _SQLITE + _whole(uri.removeprefix(_SQLITE), folder)
+    if uri.startswith("file:") and not uri.startswith("file:/"):
+        return _whole(uri.removeprefix("file:"), folder)
     if ":" in uri or uri.startswith("databricks"):
         return uri
     return _whole(uri, folder)

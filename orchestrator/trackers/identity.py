@@ -1,6 +1,7 @@
 """Which run in a tracker a launch belongs to. It follows from the run's folder, so nothing more is saved."""
 
 import json
+import math
 
 import xxhash
 
@@ -14,15 +15,17 @@ _CHANGE_NO_VALUE = ("name", "steps", "epochs", "evaluate.patience")
 
 def identify(run: RunFolder) -> Identity:
     """A tracker cannot take a step back, so redoing one under other settings starts a new run."""
-    name = run.name
-    jobs: dict[int, Job] = {}  # Of the owners that share the tracker's run.
+    name, founder = run.name, 0
+    held: dict[int, tuple[Job, float]] = {}  # The owners whose steps the tracker's run has, and up to which.
     for owner in run.owners():
         if launch := run.launch(owner):
             start = launch.branch.step if launch.branch else 0
-            if any(_differ(job, launch.job) and _went_past(run, old, start) for old, job in jobs.items()):
-                name, jobs = f"{run.name}-from-{start}", {}
-            jobs[owner] = launch.job
-    claim = run.claim(min(jobs))
+            others = (old for old, (job, last) in held.items() if last > start and _differ(job, launch.job))
+            if any(_went_past(run, old, start) for old in others):
+                name, founder, line = f"{run.name}-from-{start}", owner, run.line(owner)
+                held = {old: (past.job, last) for old, last in line.items() if (past := run.launch(old))}
+            held[owner], founder = (launch.job, math.inf), founder or owner
+    claim = run.claim(founder)
     assert claim is not None
     return Identity(xxhash.xxh3_64_hexdigest(f"{claim.controller.pid} {claim.time!r}".encode()), name)
 

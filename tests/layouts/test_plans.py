@@ -136,6 +136,8 @@ def test_a_rank_that_cannot_fit_is_told_a_layout_that_does(lab):
     remedy = re.findall(r"--set (\S+)", str(refusal.value))
     assert remedy == ["parallel.shard=true", "ranks=32"]
     assert orchestrator.plan(file, overrides=remedy).for_rank(0).memory.total <= 80 * 2**30
+    with pytest.raises(orchestrator.InputError, match=r"must then have 32 micro-batches or more.* has 8\."):
+        orchestrator.plan(file, overrides=["batching.splits=8"])
 
 
 def test_a_run_is_refused_by_the_size_of_its_device(lab):

@@ -42,7 +42,7 @@ def test_it_writes_the_page_and_loads_only_what_it_needs(unbroken, tmp_path):
         ([], "page.html", "no run to report on"),
         (["a", "b"], "page.html", "There is no run b"),
         ("a", "runs", "runs is not a plain file"),
-        ("a", "pages/", "cannot be the page's file"),
+        ("a", "pages/", "is not a plain file"),
         ("a", "page.html/page.html", "cannot be written"),
     ],
 )

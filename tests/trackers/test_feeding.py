@@ -1,5 +1,7 @@
+import contextlib
 import json
 import signal
+import sqlite3
 from unittest import mock
 
 import pytest
@@ -8,6 +10,7 @@ import orchestrator
 from orchestrator.api import drilling
 from orchestrator.rank.faults import Fault
 from orchestrator.store import open_store
+from orchestrator.trackers.identity import identify
 from tests.lab import is_alive, wait_until
 from tests.trackers import readers
 from tests.trackers.readers import assert_all_hold, points
@@ -28,6 +31,15 @@ class Odd(Plain):
 """
 
 
+def has_steps_in_mlflow(database, steps):
+    """Its own client would make the tables, at the same time as the relay."""
+    with (
+        contextlib.suppress(sqlite3.OperationalError),
+        contextlib.closing(sqlite3.connect(f"file:{database}?mode=ro", uri=True)) as connection,
+    ):
+        return connection.execute("select 1 from metrics where step >= ?", [steps]).fetchone()
+
+
 def test_a_killed_controller_leaves_no_process_and_its_run_goes_on(lab):
     run = lab.job(loggers=ALL, steps=400, checkpoint={"every": "never", "keep_steps": [2]})
     with lab.holding():
@@ -36,6 +48,7 @@ def test_a_killed_controller_leaves_no_process_and_its_run_goes_on(lab):
         wait_until(
             lambda: any(found[-1][0] > 6 for _, found in readers.tensorboard(run.path / "tensorboard"))
         )
+        wait_until(lambda: has_steps_in_mlflow(lab.folder / "runs/mlflow.db", 7))
         helpers = wait_until(lambda: len(found := readers.helpers(process.pid)) == 4 and found)
         process.kill()
         assert process.wait() == -signal.SIGKILL
@@ -80,6 +93,15 @@ def test_a_branch_with_other_settings_and_a_fresh_start_are_new_runs(lab):
         ("run", first),
         ("run-from-4", branch),
     ]
+
+
+def test_redoing_steps_that_a_branch_had_copied_in_is_a_new_run_too(lab):
+    run = lab.alone("run").resume(from_step=8, overrides=["optimizer.eps=0.1"], in_process=True)
+    branch = identify(run.folder)
+    assert identify(run.resume(from_step=8, in_process=True).folder) == branch
+
+    second = identify(run.resume(from_step=4, in_process=True).folder)
+    assert (branch.name, second.name) == ("run-from-8", "run-from-4") and branch.id != second.id
 
 
 def test_a_tracker_that_is_added_later_catches_up_and_a_change_that_redoes_nothing_keeps_its_run(lab):

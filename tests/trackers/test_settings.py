@@ -89,6 +89,7 @@ def test_places(tmp_path, monkeypatch):
     local, bucket, absent = open_store("/runs/a"), open_store("s3://bucket/a"), tmp_path / "absent"
     assert find_place(MlflowLogger(uri="sqlite:///b.db"), tmp_path, local) == f"sqlite:///{tmp_path}/b.db"
     assert find_place(MlflowLogger(uri="http://127.0.0.1:1"), absent, bucket) == "http://127.0.0.1:1"
+    assert find_place(MlflowLogger(uri="file:./mlruns"), tmp_path, local) == f"{tmp_path}/mlruns"
     assert find_place(TensorBoardLogger(directory="/logs"), absent, bucket) == "/logs"
     assert find_place(WandbLogger(), tmp_path, bucket) == str(tmp_path)
     assert find_place(WandbLogger(mode="online"), absent, bucket) is None

@@ -2,15 +2,20 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 
 import pytest
 
 import orchestrator
-from orchestrator.api.following import rows_as_they_come
+from orchestrator.api.following import news, rows_as_they_come
+from orchestrator.api.on_cluster import _Announcer
+from orchestrator.backends.in_process import InProcess
+from orchestrator.cluster import orders
 from orchestrator.process import ProcessId
 from orchestrator.rank import output
+from orchestrator.runs.records import RankStatus, Status
 from tests.lab import wait_until
 
 
@@ -38,7 +43,7 @@ def test_followers_see_each_step_once_and_leave_at_the_end(lab):
         training = lab.start("run", run.job, "--in-process", "--quiet")
         run.wait_for(lambda status: status.step)
         followers = text, table, watcher, as_json = [
-            lab.start(*words.split(), "run")
+            lab.start(*words.split(), "run", env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"})
             for words in ("metrics -f", "metrics -f --csv", "status --watch", "metrics -f --json")
         ]
         wait_until(lambda: all("step" in each.output.read_text() for each in (text, table, watcher)))
@@ -69,6 +74,30 @@ def test_a_redone_step_is_not_followed_twice():
         *steps(3),
         evaluation | {"step": 3},
     ]
+
+
+def test_a_follower_waits_to_see_where_a_resume_goes_on_from(lab, monkeypatch):
+    run, early = lab.alone(), []
+    batches = news("rows", run.folder, {})
+    serve = InProcess.start
+
+    def start(backend, ticket):
+        early.append(next(batches))
+        serve(backend, ticket)
+
+    monkeypatch.setattr(InProcess, "start", start)
+    run.resume(from_step=4, overrides=["schedule.initial_lr=0.5"], in_process=True)
+
+    assert [status.state for status, _ in early] == ["pending"]
+    assert list(rows_as_they_come(itertools.chain(early, batches))) == run.metrics
+
+
+def test_a_submitted_run_tells_its_client_of_a_silent_rank_though_no_step_is_done(monkeypatch):
+    sent, view = [], _Announcer()
+    monkeypatch.setattr(orders, "reply", sent.append)
+    for health in ("ok", "ok", "silent"):
+        view.on_status(Status(name="a", path="a", ranks=[RankStatus(rank=0, pid=1, node="a", health=health)]))
+    assert [status.ranks[0].health for status in sent] == ["ok", "silent"]
 
 
 def test_csv_has_every_digit_and_no_formula(lab):

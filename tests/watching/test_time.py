@@ -1,4 +1,4 @@
-"""Sleeps set lower bounds, which a slow machine cannot break."""
+"""Sleeps set lower bounds. Those of steps are halved, since the controller may hear of a start late."""
 
 import time
 
@@ -6,21 +6,25 @@ import pytest
 
 import orchestrator
 from orchestrator.control.bottlenecks import Bottlenecks
+from orchestrator.control.saves import Saves
 from orchestrator.rank.faults import Fault
 from orchestrator.rank.messages import Timed
+from orchestrator.rank.scores import read_loss
 from orchestrator.reporting.status_view import describe_status
 from orchestrator.runs.trend import Trend
 from orchestrator.spec import Job
 
 
-def test_every_second_is_in_one_account(lab):
+def test_every_second_is_in_one_account_even_if_commits_hold_the_controller_up(lab, monkeypatch):
+    collect = Saves.collect
+    monkeypatch.setattr(Saves, "collect", lambda *arguments: time.sleep(0.25) or collect(*arguments))
     run, began = lab.job(recipe="paced.py:Sleepy"), time.monotonic()
     first = run.run(Fault(action="stop", step=7), in_process=True).status
     status = run.run(in_process=True).status
 
     spent = status.time
     assert first.time.total < spent.total < time.monotonic() - began
-    assert spent.training > 12 * 0.045 and spent.evaluation > 2 * 0.19 and spent.checkpoints > 4 * 0.29
+    assert spent.training > 12 * 0.025 and spent.evaluation > 2 * 0.19 and spent.checkpoints > 4 * 0.29
     assert spent.startup > 0 == spent.recovery == spent.redone
     assert first.seconds_left > 5 * 0.05 and status.seconds_left == 0
     paces = run.folder.paces()
@@ -37,7 +41,7 @@ def test_going_back_to_a_checkpoint_is_recovery_and_redone_work(lab, ray_address
     run = lab.job(recipe="paced.py:Sleepy", backend="threads", checkpoint={"every": 100, "keep_steps": 2})
     spent = run.run(Fault(action="kill", step=6, phase="forward")).status.time
 
-    assert spent.redone > 3 * 0.045
+    assert spent.redone > 3 * 0.025
     assert spent.recovery > 0
     assert [pace.step for pace in run.folder.paces()] == sorted({pace.step for pace in run.folder.paces()})
 
@@ -58,6 +62,12 @@ def test_a_frozen_ranks_silence_shows_and_counts_as_recovery(lab, ray_address, m
 def test_a_starved_loader_is_named_with_its_setting(lab):
     (advice,) = lab.alone(recipe="paced.py:Starved", evaluate=None).status.advice
     assert advice.startswith("Rank 0 waits for data") and advice.endswith("Try --set data.workers=2.")
+
+
+@pytest.mark.parametrize("name", ["samples", "weight", "grad_norm", "eval/top1"])
+def test_a_recipes_metric_cannot_replace_ours(name):
+    with pytest.raises(orchestrator.InputError, match=f"called {name}, which is taken"):
+        read_loss(orchestrator.Loss(1.0, metrics={name: 0.5}), 4, "loss")
 
 
 def test_a_straggler_is_named(lab, ray_address):

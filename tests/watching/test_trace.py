@@ -2,6 +2,7 @@ import json
 import os
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +18,7 @@ STEPS = [f"ProfilerStep#{step}" for step in range(1, 13)]
 
 def trace_of(run):
     """Each event gets the name of its process as `who`."""
-    events = json.loads(orchestrator.trace(run.path, run.job.with_suffix(".trace")).read_text())[
+    events = json.loads(Path(orchestrator.trace(run.path, run.job.with_suffix(".trace"))).read_text())[
         "traceEvents"
     ]
     names = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
@@ -153,6 +154,7 @@ def test_a_command_has_a_span_for_each_launch(lab, ray_address):
         orchestrator.run(lab.folder / "script.json", overrides=["step_marker=1"])
 
 
-def test_a_file_that_cannot_be_written(lab, unbroken):
-    done = lab.cli("trace", unbroken.path, lab.folder)
+@pytest.mark.parametrize("file", [".", "new/", "s3://bucket/trace.json"])
+def test_a_file_that_cannot_be_written(lab, unbroken, file):
+    done = lab.cli("trace", unbroken.path, file)
     assert done.returncode == 2 and "is not a plain file" in done.stderr
