@@ -19,6 +19,7 @@ from orchestrator.rank.worker import serve
 from orchestrator.spec import Job, TrainingSchedulerBackend
 
 _ANSWER_S = 3.0  # How long a replacement waits for the node of the worker that it replaces.
+_NODE_IS_GONE = ray.exceptions.TaskUnschedulableError, ray.exceptions.ActorUnschedulableError
 
 
 def _serve(ticket: Ticket) -> None:
@@ -58,7 +59,7 @@ class _RayWorkers(ABC):
             "resources": needs,
         }
         self._calls: dict[int, Any] = {}
-        self._nodes: dict[int, str] = {}  # Where each worker was sent, if we chose,
+        self._sent: dict[int, tuple[str, Ticket]] = {}  # Where each worker was sent, if we chose,
         self._unplaced: dict[int, Ticket] = {}  # and those for which there is no node yet.
         self._unanswered: dict[Any, _Question] = {}
 
@@ -77,13 +78,13 @@ class _RayWorkers(ABC):
         if self._per_node is None and self._together == 1 and not silent:
             self._start(ticket, "DEFAULT")
             return
-        taken = Counter(self._nodes.values())
+        taken = Counter(node for node, _ in self._sent.values())
         nodes = [
             node for node in self.room().nodes if node not in silent and self._takes_more(node, taken[node])
         ]
         if nodes and all(time.monotonic() > each.asked_at + _ANSWER_S for each in self._unanswered.values()):
             node = max(nodes, key=lambda node: (taken[node] % self._together > 0, taken[node]))
-            self._nodes[ticket.worker] = node
+            self._sent[ticket.worker] = node, ticket
             self._watch.free[node] = self._watch.free.get(node, 0) - 1  # Until the next look.
             self._start(ticket, NodeAffinitySchedulingStrategy(node, soft=False))
         else:
@@ -105,10 +106,19 @@ class _RayWorkers(ABC):
             self.start(self._unplaced.pop(worker))
         workers = {call: worker for worker, call in self._calls.items()}
         ended = ray.wait(list(workers), num_returns=len(workers), timeout=0)[0] if workers else []
-        return {workers[call]: _how_it_ended(self._calls.pop(workers[call])) for call in ended}
+        exits = {}
+        for worker in (workers[call] for call in ended):
+            error = _error_of(self._calls.pop(worker))
+            if isinstance(error, _NODE_IS_GONE) and worker in self._sent:  # Our look at the cluster was old.
+                ticket = self._sent[worker][1]
+                self.release(worker)
+                self._unplaced[worker] = ticket
+            else:
+                exits[worker] = " ".join(str(error).split()) if error else "it returned"
+        return exits
 
     def release(self, worker: int) -> None:
-        for known in (self._calls, self._nodes, self._unplaced):
+        for known in (self._calls, self._sent, self._unplaced):
             known.pop(worker, None)
 
     def kill(self, worker: int, node: str | None, process: ProcessId | None) -> None:
@@ -178,9 +188,9 @@ def ray_backend(job: Job) -> Tasks | Actors:
     return (Tasks if job.backend is TrainingSchedulerBackend.THREADS else Actors)(job)
 
 
-def _how_it_ended(call: Any) -> str:
+def _error_of(call: Any) -> Exception | None:
     try:
         ray.get(call)
     except ray.exceptions.RayError as error:
-        return " ".join(str(error).split())
-    return "it returned"
+        return error
+    return None

@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+import pytest
 import ray
 from ray._private.state import actors
 
+from orchestrator.backends import ray_workers
 from orchestrator.backends.ray_private import SharedValue
 from tests.lab import wait_until
 
@@ -77,6 +79,21 @@ def test_ranks_per_node_passes_over_a_node_that_other_work_fills(lab, nodes):
 
     ray.util.remove_placement_group(other_work)
     assert process.wait() == 0
+
+
+@pytest.mark.parametrize("backend", ["threads", "processes"])
+def test_a_rank_that_was_sent_to_a_node_that_is_gone_costs_no_restart(lab, ray_address, monkeypatch, backend):
+    gone, affinity = [ray.NodeID.from_random().hex()], ray_workers.NodeAffinitySchedulingStrategy
+    monkeypatch.setattr(
+        ray_workers,
+        "NodeAffinitySchedulingStrategy",
+        lambda node, soft: affinity(gone.pop() if gone else node, soft),
+    )
+
+    run = lab.job(backend=backend, ranks_per_node=1, recovery={"max_restarts": 0}).run()
+
+    assert not gone
+    assert (run.status.state, run.events("failure")) == ("succeeded", [])
 
 
 def test_a_resize_before_the_plan_is_held_to_the_micro_batches(lab, nodes):
