@@ -2,6 +2,7 @@
 
 import bdb
 import contextlib
+import gc
 import signal
 import sys
 import threading
@@ -60,6 +61,9 @@ def _work(link: Link) -> Failed | None:
         except (Exception, SystemExit) as error:
             where = {"attempt": programs.attempt, "step": programs.step}
             return _describe(error, build.job).model_copy(update=where)
+    if not build.job.is_exact:  # A cut model is in cycles, and a pooled worker would keep it and its groups.
+        del programs
+        gc.collect()
     return None
 
 

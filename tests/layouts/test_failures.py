@@ -89,6 +89,22 @@ def test_a_mistake_in_evaluate_loses_no_training(lab, one_process, settings):
     assert_within_rounding(run.resume(), one_process)
 
 
+def test_a_survivor_lets_go_of_its_old_groups(lab):
+    (lab.folder / "counting.py").write_text(
+        "import glob, layered\n"
+        "class Counting(layered.Layered):\n"
+        "    def after_step(self, model):\n"
+        "        names = [open(file).read() for file in glob.glob('/proc/self/task/*/comm')]\n"
+        "        print('groups', names.count('gloo_tcp_loop\\n'))\n"
+    )
+    job = SETTINGS | layout(1, shard=True) | {"recipe": "counting.py:Counting", "backend": "processes"}
+    run = lab.job(**job).run(*(Fault(action="muster", step=step) for step in (2, 4, 6)))
+
+    counts = re.findall(r"groups (\d+)", run.logs)
+    assert (len(run.events("attempt")), len(counts)) == (4, 8)
+    assert counts[-1] == counts[0] != "0"
+
+
 def test_a_drill(lab):
     result = orchestrator.drill(lab.job(**ACTORS | layout(2, shard=True)).job, steps=16)
     assert result.match and len(result.outages) == 4

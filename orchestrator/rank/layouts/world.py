@@ -62,6 +62,9 @@ class World:
             if dist.is_initialized():
                 dist.destroy_process_group()
             self._groups.clear()
+            # torch's caches keep a mesh for good, which would keep its groups' threads and sockets.
+            if hasattr(self, "mesh"):
+                getattr(self.mesh, "_pg_registry", {}).clear()
 
     def sever(self) -> None:
         sockets, self._sockets = self._sockets, []
