@@ -1,0 +1,52 @@
+"""format-1/ has a run that was stopped at step 7 of 12, and what it went on to. It is never made anew."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import orchestrator
+from tests.lab import Run
+from tests.recipes.toys import samples_used
+
+STORED = Path(__file__).parent / "format-1"
+METRICS = list(map(json.loads, (STORED / "metrics.jsonl").read_text().splitlines()))
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(None, shutil.copytree(STORED / "run", tmp_path / "run"))
+
+
+def test_all_of_it_opens(run, tmp_path):
+    assert (run.status.state, run.status.step, run.metrics) == ("stopped", 7, METRICS[:7])
+    found = orchestrator.checkpoints(run.path, verify=True)
+    assert [(each.step, each.best, each.damage) for each in found] == [
+        (4, False, None),
+        (6, True, None),
+        (7, False, None),
+    ]
+    assert "Saved step 7." in run.logs
+    assert "ProfilerStep#7" in Path(orchestrator.trace(run.path, tmp_path / "trace.json")).read_text()
+    assert "0.weight" in Path(orchestrator.report(run.path, tmp_path / "report.html")).read_text()
+
+
+def test_it_goes_on_as_it_did(run):
+    rows = run.resume(in_process=True).metrics
+
+    assert [(samples_used(row), row["lr"]) for row in rows] == [
+        (samples_used(row), row["lr"]) for row in METRICS
+    ]
+    assert rows == [pytest.approx(row, rel=1e-4) for row in METRICS]
+    torch.testing.assert_close(run.weights(), load_file(STORED / "model.safetensors"))
+
+
+def test_a_newer_format_is_refused_by_name(run):
+    claim = run.path / "owners/000001/claim.json"
+    claim.write_text(json.dumps(json.loads(claim.read_text()) | {"format": 2, "more": 1}))
+
+    with pytest.raises(orchestrator.InputError, match="is in run format 2, and this version reads up to 1"):
+        orchestrator.resume(run.path)
