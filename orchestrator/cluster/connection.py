@@ -6,6 +6,7 @@ import os
 import socket
 import tempfile
 import threading
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from sys import modules
@@ -123,7 +124,10 @@ def _joined(address: str, job: Job | None, code: Code | None) -> Iterator[None]:
     with tempfile.NamedTemporaryFile(suffix=".zip") as archive:
         archive.write(bundle.archive)
         archive.flush()
-        with _driver(address, bundle.runtime_env(archive.name)):
+        # A node that joins tries to set up even finished jobs, whose files are gone, and remembers the
+        # failure for every equal job. So no two are equal.
+        unique = {"env_vars": {"ORCHESTRATOR_CONNECTION": uuid.uuid4().hex}}
+        with _driver(address, bundle.runtime_env(archive.name) | unique):
             _connection.pip = job.runtime.pip if job else ()
             yield
 

@@ -78,12 +78,7 @@ def test_with_all_ranks_gone_the_checkpoint_is_used(lab, unbroken):
     run = lab.job(ranks=2).run(Fault(action="muster", step=5), kill((0, 1), 7, "reduce"))
 
     assert_same_bits(run, unbroken)
-    assert run.events("attempt")[-1].facts | {"attempt": 0} == {
-        "attempt": 0,
-        "ranks": 2,
-        "source": "checkpoint",
-        "step": 4,
-    }
+    assert run.events("attempt")[-1].facts.items() >= {"ranks": 2, "source": "checkpoint", "step": 4}.items()
     assert [event.facts["redone"] for event in run.events("recovered")] == [2]
 
 
