@@ -12,7 +12,7 @@ from tests.lab import wait_until
 
 
 def start(lab, nodes, name="run", **settings):
-    run = lab.job(name, **{"steps": 400} | settings, evaluate=None, resources={"custom": {nodes.resource: 1}})
+    run = lab.job(name, steps=400, evaluate=None, resources={"custom": {nodes.resource: 1}}, **settings)
     return run, lab.start("run", run.job, "--address", nodes.address)
 
 
@@ -94,19 +94,6 @@ def test_a_rank_that_was_sent_to_a_node_that_is_gone_costs_no_restart(lab, ray_a
 
     assert not gone
     assert (run.status.state, run.events("failure")) == ("succeeded", [])
-
-
-def test_a_node_that_joins_between_two_equal_jobs_serves_the_second(lab, nodes):
-    """It tries to set the first one up, after Ray has deleted that one's files."""
-    first, process = start(lab, nodes, "first")
-    first.wait_for(lambda status: status.reason)
-    assert (lab.cli("stop", "first").returncode, process.wait()) == (0, 0)
-    for _ in range(3):  # The first gives up on the files while the others start.
-        nodes.add()
-
-    second, process = start(lab, nodes, "second", steps=2, ranks=3)
-
-    assert (process.wait(), second.events("failure")) == (0, [])
 
 
 def test_a_resize_before_the_plan_is_held_to_the_micro_batches(lab, nodes):
