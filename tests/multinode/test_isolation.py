@@ -1,6 +1,7 @@
 """What the other tests rest on: a machine reaches only its own processes and files, and no way leads out."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -13,13 +14,13 @@ pytestmark = pytest.mark.multinode
 def test_a_node_sees_no_process_of_another_machine(site):
     node, other = site.boot_node(), site.boot_node()
     other.start("sleep", "98765")
-    listing = ("sh", "-c", "cat /proc/[0-9]*/cmdline")
+    listing = ("sh", "-c", "cat /proc/[0-9]*/cmdline || true")  # A process may end as it is listed.
 
     wait_until(lambda: "98765" in other.run(*listing))
     seen = node.run(*listing)
 
     assert "98765" not in seen
-    assert "pytest" not in seen
+    assert Path("/proc/self/cmdline").read_text() not in seen  # The node's own has pytest's folder in it.
 
 
 def test_only_the_laptop_has_the_package_and_the_job(site):
