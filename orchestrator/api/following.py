@@ -28,12 +28,19 @@ def follow(
 
 def news(subject: Subject, folder: RunFolder, read: dict[str, int]) -> Iterator[Batch]:
     after: Any = {"logs": folder.logs_after, "events": folder.events_after, "rows": folder.rows_after}
+
+    def take() -> list[Any]:
+        moved = dict(read)  # Taken over only once all is read, so that a failure skips nothing.
+        records: list[Any] = after[subject](moved)
+        read.update(moved)
+        return records
+
     while True:
         with readable():
             status = look_twice(folder)  # Read first, so that the last records are not missed.
             # Until a controller has launched, nobody knows which of the steps so far it goes on from.
             is_early = subject == "rows" and not read and status is not None and status.state == "pending"
-            records: list[Any] = [] if is_early else patiently(lambda: after[subject](read))
+            records = [] if is_early else patiently(take)
         status = status or Status(
             name=folder.name, path=folder.store.url, state="lost", reason="it was moved"
         )

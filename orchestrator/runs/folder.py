@@ -134,9 +134,10 @@ class RunFolder:
         paces: list[Pace] = []
         for owner, last_step in self.line().items():
             for pace in map(Pace.model_validate_json, read_segments(self.store, owner_key(owner, "pace"))):
-                while paces and paces[-1].step > pace.step - pace.steps and pace.step <= last_step:
-                    paces.pop()
-                paces += [pace] * (pace.step <= last_step)
+                if pace.step <= last_step:
+                    while paces and paces[-1].step > pace.step - pace.steps:
+                        paces.pop()
+                    paces.append(pace)
         return paces
 
     def spans(self) -> Iterator[RankSpans]:
@@ -155,31 +156,20 @@ class RunFolder:
 
     def logs_after(self, read: dict[str, int]) -> list[LogLine]:
         """The lines that are new. `read` has the bytes already seen of each segment, and is moved on."""
-        moved = dict(read)  # Taken over only once all is read, so that a failure skips nothing.
-        lines = [
-            *map(_as_line, self._stream(Event, "events", read=moved)),
-            *self._stream(LogLine, "logs", read=moved),
-        ]
-        read.update(moved)
-        return sorted(lines, key=lambda line: line.time)
+        events = map(_as_line, self.events_after(read))
+        return sorted([*events, *self._stream(LogLine, "logs", read=read)], key=lambda line: line.time)
 
     def events_after(self, read: dict[str, int]) -> list[Event]:
-        moved = dict(read)
-        events = list(self._stream(Event, "events", read=moved))
-        read.update(moved)
-        return events
+        return list(self._stream(Event, "events", read=read))
 
     def rows_after(self, read: dict[str, int]) -> list[Row]:
         """As recorded: an evaluation is a row of its own, and a step that was redone comes again."""
-        moved = dict(read)
-        rows = [
+        return [
             row
             for owner, last_step in self.line().items()
-            for row in map(json.loads, read_segments(self.store, owner_key(owner, "metrics"), moved))
+            for row in map(json.loads, read_segments(self.store, owner_key(owner, "metrics"), read))
             if row["step"] <= last_step
         ]
-        read.update(moved)
-        return rows
 
     def request(self, request: Request) -> int:
         """Addressed to the present owner, whose number is returned, so that a later one never obeys it."""

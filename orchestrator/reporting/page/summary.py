@@ -93,7 +93,7 @@ def _attempts(story: Story) -> Html | None:
 
 def _wall_time(status: Status) -> Iterator[Html]:
     parts: dict[str, float] = {name: seconds for name, seconds in status.time if seconds > 0}
-    if total := sum(parts.values()):
+    if total := status.time.total:
         bars = (
             tag(f"i.{name}", style=f"flex:{s / total:.4f}", title=spell_seconds(s))
             for name, s in parts.items()
