@@ -1,6 +1,7 @@
-"""A process's identity, which a later one with the same pid does not share, and its environment."""
+"""A process's identity, which a later one with the same pid does not share, and its global settings."""
 
 import contextlib
+import gc
 import os
 import socket
 from collections.abc import Iterator, Mapping
@@ -61,6 +62,23 @@ def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@contextlib.contextmanager
+def importing(*, for_good: bool = False) -> Iterator[None]:
+    """Importing torch takes almost twice as long while Python searches its objects for cycles.
+
+    With `for_good`, which is for a process of our own, no later search visits them either.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if for_good:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def _started_s(process: psutil.Process) -> float:

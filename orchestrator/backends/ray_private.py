@@ -2,15 +2,39 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ray._private import ray_constants, state, worker
+from ray import _raylet
+from ray._private import ray_constants, services, state, worker
 from ray._private.accelerators import tpu
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 from ray.experimental import internal_kv
+
+_native: Any = _raylet
+_AGENT_PORTS = "METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"
+
+
+class _BareNode(Node):
+    """It has no API server, and no agent for the dashboard, which takes longer to start than all the rest."""
+
+    def start_api_server(self, **_: Any) -> None:
+        pass
+
+    def start_raylet(self, *arguments: Any, **options: Any) -> None:
+        start = services.start_ray_process
+
+        def start_without_agent(command: list[str], *arguments: Any, **options: Any) -> Any:
+            flag = "--dashboard_agent_command="  # The raylet must have one, and ends when that does.
+            words = [f"{flag}sleep {2**31 - 1}" if word.startswith(flag) else word for word in command]
+            return start(words, *arguments, **options)
+
+        for name in _AGENT_PORTS:  # The raylet waits for these. An agent that serves nothing says -1 too.
+            _native.persist_port(self.get_session_dir_path(), self.node_id, getattr(_native, name), -1)
+        with mock.patch.object(services, "start_ray_process", start_without_agent):
+            super().start_raylet(*arguments, **options)
 
 
 def start_node(**settings: Any) -> str:
@@ -19,12 +43,14 @@ def start_node(**settings: Any) -> str:
     `ray.init` and `ray start` always launch Ray's API server, even with the dashboard off, and that asks
     cloud metadata addresses which cloud it is on. So does the search for TPUs. Both are left out here.
     """
-    with (
-        mock.patch.object(Node, "start_api_server"),
-        mock.patch.object(tpu, "_get_tpu_metadata", return_value=None),
-    ):
-        node = Node(RayParams(**settings), head="gcs_address" not in settings, shutdown_at_exit=False)
+    with mock.patch.object(tpu, "_get_tpu_metadata", return_value=None):
+        node = _BareNode(RayParams(**settings), head="gcs_address" not in settings, shutdown_at_exit=False)
     return str(node.gcs_address)
+
+
+def usual_launcher() -> str:
+    """The script that applies a runtime environment, and then becomes the worker."""
+    return str(Path(services.__file__).with_name("workers") / ray_constants.SETUP_WORKER_FILENAME)
 
 
 @contextlib.contextmanager
@@ -41,10 +67,10 @@ def quiet_driver() -> Iterator[None]:
         yield
 
 
-def reload_token() -> None:
-    """Ray remembers the first token that it reads in a process."""
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+def reload_settings() -> None:
+    """Ray reads its variables when it is imported, and remembers the first token that it finds."""
+    _native.Config.initialize("")
+    _native.AuthenticationTokenLoader.instance().reset_cache()
 
 
 class SharedValue:

@@ -16,10 +16,10 @@ from urllib.parse import urlsplit
 from orchestrator.backends import Backend
 from orchestrator.backends.in_process import InProcess
 from orchestrator.cluster.bundle import pack
-from orchestrator.cluster.embedded import ROOMY, embedded_node, private_variables
+from orchestrator.cluster.embedded import ROOMY, Preload, embedded_node, preload_for, private_variables
 from orchestrator.cluster.fitness import check_installed
 from orchestrator.errors import InputError
-from orchestrator.process import variables_set
+from orchestrator.process import importing, variables_set
 from orchestrator.runs.code import Code
 from orchestrator.spec import Job
 
@@ -53,7 +53,7 @@ def open_backend(
         return
     if address is None and not _connection.users:
         check_installed(job)  # Before a Ray is started for nothing.
-    with _backend(job, _joined(address, job, code) if address else _embedded()) as backend:
+    with _backend(job, _joined(address, job, code) if address else _embedded(preload_for(job))) as backend:
         yield backend
 
 
@@ -80,9 +80,9 @@ def _backend(job: Job, way: _Way) -> Iterator[Backend]:
             yield backend
 
 
-def connected(address: str | None) -> _Way:
+def connected(address: str | None, job: Job | None = None) -> _Way:
     """To the Ray that this process is already on, else to the one at `address`, else to an embedded one."""
-    return _shared(_joined(address, None, None) if address else _embedded())
+    return _shared(_joined(address, None, None) if address else _embedded(preload_for(job)))
 
 
 @contextlib.contextmanager
@@ -102,15 +102,15 @@ def _shared(way: _Way) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _embedded() -> Iterator[None]:
+def _embedded(preload: Preload) -> Iterator[None]:
     variables = private_variables()
-    with embedded_node(variables, ROOMY) as address, contextlib.ExitStack() as stack:
-        with variables_set(variables):
+    with embedded_node(variables, ROOMY, preload) as address, contextlib.ExitStack() as stack:
+        with variables_set(variables), importing():
             from orchestrator.backends import ray_private  # Ray loads here while it boots there.
 
-        stack.callback(ray_private.reload_token)
+        stack.callback(ray_private.reload_settings)
         stack.enter_context(variables_set(variables))
-        ray_private.reload_token()
+        ray_private.reload_settings()
         with ray_private.loopback_only(), _driver(address()):
             _connection.is_embedded = True
             yield
@@ -157,9 +157,10 @@ def _check_head(address: str) -> None:
 
 @contextlib.contextmanager
 def _driver(address: str, runtime_env: dict[str, Any] | None = None) -> Iterator[None]:
-    import ray
+    with importing():
+        import ray
 
-    from orchestrator.backends.ray_private import quiet_driver
+        from orchestrator.backends.ray_private import quiet_driver
 
     with quiet_driver(), contextlib.ExitStack() as stack:
         stack.callback(ray.shutdown)

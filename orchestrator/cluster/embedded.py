@@ -10,11 +10,37 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import psutil
+from pydantic import Field
+
 from orchestrator.errors import RunError
+from orchestrator.rank.worker import RANK_MODULES
+from orchestrator.spec import Job
+from orchestrator.value import Value
 
 # Ray counts CPUs only to decide what fits, so this is room for any job's ranks, even on fewer cores.
 ROOMY = {"num_cpus": 4096}
 _LONGEST_FOLDER = 36  # Ray adds 70 bytes to it, and a socket's path may have 107.
+
+
+class Preload(Value):
+    """What a node imports ahead of its workers, and the variables that it does so under."""
+
+    modules: tuple[str, ...] = ()
+    variables: dict[str, str] = Field(default_factory=dict)
+
+
+def preload_for(job: Job | None) -> Preload:
+    """A fork is safe only on Linux, and only while nothing has touched a GPU, as an import might."""
+    if not psutil.LINUX or (job and job.resources.gpus):
+        return Preload()
+    threads = max(int(job.resources.cpus), 1) if job else 1  # As Ray sets it, for NumPy's sake.
+    variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
+    modules = ("torch.distributed",) if job and job.command else RANK_MODULES
+    return Preload(
+        modules=("orchestrator.backends.ray_workers", *modules),
+        variables=variables | (job.env if job else {}),
+    )
 
 
 def private_variables() -> dict[str, str]:
@@ -25,6 +51,7 @@ def private_variables() -> dict[str, str]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_enable_metrics_collection": "0",
+        "RAY_worker_niceness": "0",  # Ray's 15 would let any other program starve the ranks.
         # Ray would start a process for each CPU that it was told of.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
@@ -32,7 +59,9 @@ def private_variables() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def embedded_node(variables: Mapping[str, str], settings: Mapping[str, Any]) -> Iterator[Callable[[], str]]:
+def embedded_node(
+    variables: Mapping[str, str], settings: Mapping[str, Any], preload: Preload
+) -> Iterator[Callable[[], str]]:
     """Yields at once, with a function that waits for the address. `settings` are Ray's own."""
     usual = tempfile.gettempdir()
     folder = tempfile.mkdtemp(
@@ -53,6 +82,8 @@ def embedded_node(variables: Mapping[str, str], settings: Mapping[str, Any]) -> 
             start_new_session=True,  # Ctrl-C is for the controller, which needs the ranks in order to save.
         ) as keeper,
     ):
+        assert keeper.stdin is not None
+        print(preload.model_dump_json(), file=keeper.stdin, flush=True)  # Anyone could read an argument.
 
         def address() -> str:
             assert keeper.stdout is not None

@@ -1,7 +1,7 @@
 """The embedded Ray's keeper: `python -m orchestrator.cluster.head FOLDER SETTINGS`.
 
-It starts one node, prints the address, and ends the node when its standard input closes. That happens
-however the controller ends, SIGKILL included.
+It reads a `Preload`, starts one node, prints the address, and ends the node when its standard input closes.
+That happens however the controller ends, SIGKILL included.
 """
 
 import contextlib
@@ -10,29 +10,37 @@ import os
 import shutil
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 
+from orchestrator.process import importing
 
-def main(folder: str, settings: str) -> None:
-    threading.Thread(target=_end_with_parent, args=(folder,)).start()
-    reply = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Ray's processes must not inherit the pipe, or a failure would leave it open.
+_SETTINGS = {
+    "node_ip_address": "127.0.0.1",
+    "object_store_memory": 80 * 2**20,  # The least allowed. No tensor goes through it.
+    "no_monitor": True,
+    "include_log_monitor": False,
+    "include_dashboard": False,
+    # Free ports, so that two runs can go at once.
+    "min_worker_port": 0,
+    "max_worker_port": 0,
+}
+
+
+def main(folder: str, own_settings: str) -> None:
+    settings, reply = _SETTINGS | json.loads(own_settings), os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # No other process may inherit the pipe, or a failure would leave it open.
+    os.register_at_fork(after_in_child=reply.close)
+    preload = json.loads(sys.stdin.readline() or "{}")
     with reply:
-        from orchestrator.backends.ray_private import start_node
-
-        defaults = {
-            "node_ip_address": "127.0.0.1",
-            "object_store_memory": 80 * 2**20,  # The least allowed. No tensor goes through it.
-            "no_monitor": True,
-            "include_log_monitor": False,
-            "include_dashboard": False,
-            # Free ports, so that two runs can go at once.
-            "min_worker_port": 0,
-            "max_worker_port": 0,
-            "dashboard_agent_listen_port": 0,
-        }
-        print(start_node(temp_dir=folder, **(defaults | json.loads(settings))), file=reply)
+        with importing(for_good=True):
+            from orchestrator.backends.ray_private import start_node
+            from orchestrator.cluster.nursery import open_nursery
+        if preload.get("modules"):
+            settings |= open_nursery(Path(folder), **preload)
+        threading.Thread(target=_end_with_parent, args=(folder,)).start()
+        print(start_node(temp_dir=folder, **settings), file=reply)
     threading.Event().wait()
 
 

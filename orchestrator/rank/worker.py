@@ -3,6 +3,7 @@
 import bdb
 import contextlib
 import gc
+import importlib
 import signal
 import sys
 import threading
@@ -13,7 +14,7 @@ from pathlib import Path
 import orchestrator
 from orchestrator.batching import micro_batch_setting
 from orchestrator.errors import InputError, RunError
-from orchestrator.process import ProcessId, variables_set
+from orchestrator.process import ProcessId, importing, variables_set
 from orchestrator.rank.command import run_commands
 from orchestrator.rank.link import Link, Superseded
 from orchestrator.rank.messages import Build, Failed, Hello, Leaving, Ticket
@@ -22,6 +23,8 @@ from orchestrator.rank.user_code import UserCode
 from orchestrator.rank.witness import prove_storage
 from orchestrator.spec import Job
 
+# Every optimizer imports torch's compiler, which takes as long as the rest of torch.
+RANK_MODULES = ("orchestrator.rank.programs", "torch._dynamo")
 _PACKAGE = Path(orchestrator.__file__).parent
 
 
@@ -30,12 +33,12 @@ def serve(ticket: Ticket, node: str) -> None:
         spool = Spool(link.send)
         link.send(Hello(process=ProcessId.current(), node=node, spool=str(spool.path)))
         with spool.capturing(own_process=ticket.own_process), _announcing_sigterm(link):
-            failure = _work(link)
+            failure = _work(link, ticket)
         if failure:
             link.send(failure)
 
 
-def _work(link: Link) -> Failed | None:
+def _work(link: Link, ticket: Ticket) -> Failed | None:
     order = link.next_order()
     if order is None:
         return None
@@ -53,6 +56,9 @@ def _work(link: Link) -> Failed | None:
         except Exception as error:
             return _describe(error, build.job)
         # Imported late: the controller has heard from us by now, and torch sees the job's variables.
+        with importing(for_good=ticket.own_process and RANK_MODULES[0] not in sys.modules):
+            for module in RANK_MODULES:
+                importlib.import_module(module)
         from orchestrator.rank.programs import Programs
 
         programs = Programs(link, build, code)
