@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from orchestrator.batching.noise import GradientNorms
 from orchestrator.batching.permutation import permute
 from orchestrator.batching.position import ORDER_VERSION, Position
 from orchestrator.errors import InputError
 from orchestrator.spec import Batching
+
+_STRETCH = 1024
 
 MicroBatch = tuple[int, ...]
 """Dataset indices, at least one."""
@@ -35,14 +38,24 @@ class SampleOrder:
 
     def indices(self, epoch: int, start: int, count: int) -> list[int]:
         """The `count` samples from `start` on, or those that the epoch has left."""
-        places = range(start, min(start + count, self.length))
-        return permute(f"samples {self.seed} {epoch}", self.length, places) if self.shuffle else list(places)
+        stop = min(start + count, self.length)
+        if not self.shuffle:
+            return list(range(start, stop))
+        key, indices = f"samples {self.seed} {epoch}", []
+        for first in range(start - start % _STRETCH, stop, _STRETCH):
+            indices += _stretch(key, self.length, first)[max(start - first, 0) : stop - first]
+        return indices
 
     def walk(self, epoch: int, start: int) -> Iterator[int]:
         """The rest of the epoch from `start` on, for a reader that does not know how much it needs."""
-        stretch = 1024
-        for offset in range(start, self.length, stretch):
-            yield from self.indices(epoch, offset, stretch)
+        for offset in range(start, self.length, _STRETCH):
+            yield from self.indices(epoch, offset, _STRETCH)
+
+
+@lru_cache(maxsize=4)
+def _stretch(key: str, length: int, first: int) -> list[int]:
+    """Permuting a thousand places takes hardly longer than permuting one."""
+    return permute(key, length, range(first, min(first + _STRETCH, length)))
 
 
 class Batcher(ABC):

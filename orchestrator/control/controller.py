@@ -107,6 +107,8 @@ class RecipeController(ControlLoop):
                     self._crew.send(worker, self._intake.admit(message, worker.seat))
             case m.Leaving():
                 self._staffing.give_notice(worker, "got SIGTERM")
+            case m.Caveat():
+                self._journal.caveat(message.reason)
             case m.Fired():
                 self._fired(message.fault)
             case m.Failed() | Lost():
@@ -165,7 +167,7 @@ class RecipeController(ControlLoop):
             traced[measured.place[0]] = measured.weights
         # A row from before the failure may arrive after it, and is no sign of recovery.
         if self._recorder.measured(measured) and isinstance(state, Training) and state.started:
-            self._crew.hub.acknowledge(measured.place[0])
+            self._crew.recorded = measured.place[0]
             if measured.attempt == state.attempt:
                 self._restarts.on_progress(self._crew.now)
                 self._recorder.recovered()

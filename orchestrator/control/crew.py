@@ -76,6 +76,7 @@ class Crew:
         self.hub = Hub(backend.address, self._beat_every_s)
         self.members: Sequence[Worker] = ()  # Of the present attempt, by rank.
         self.attempt = 0
+        self.recorded = 0  # The workers are told of it now and then, and can drop the rows before it.
         self._workers: dict[int, Worker] = {}
         self._numbers = count(1)
         self._checked_at = self._formed_at = 0.0
@@ -121,6 +122,7 @@ class Crew:
         """Begins the next attempt."""
         self.members, self.attempt = members, self.attempt + 1
         self._formed_at = self.now
+        self.recorded = 0
         self.hub.acknowledge(0)
 
     def name_ranks(self) -> None:
@@ -160,6 +162,7 @@ class Crew:
             self.tell_members(Rendezvous(attempt=attempt, values=values))
         if self.now >= self._checked_at + _CHECK_EVERY_S:
             self._checked_at = self.now
+            self.hub.acknowledge(self.recorded)
             yield from self._check()
 
     def close(self, *, at_once: bool = False) -> None:

@@ -73,6 +73,7 @@ class ErrandRunner:
                         while next_batch in early:
                             yield from early.pop(next_batch)
                             next_batch += 1
+                        crew.recorded = next_batch
                         crew.hub.acknowledge(next_batch, now=True)
                     case m.Finished():
                         self.result, finished = message.result, finished + 1

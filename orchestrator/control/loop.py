@@ -16,12 +16,13 @@ from orchestrator.control.staffing import Staffing
 from orchestrator.control.states import Ended, Gathering, State, Training, Waiting
 from orchestrator.control.timekeeping import Account, Timekeeper
 from orchestrator.errors import Interrupted
-from orchestrator.rank.messages import Message
+from orchestrator.rank.messages import Measured, Message, Timed
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.ownership import Ownership
 from orchestrator.runs.records import Request
 
 _CHORES_EVERY_S = 0.2
+_ADVANCE_EVERY_S = 0.1
 
 
 class ControlLoop(ABC):
@@ -33,7 +34,7 @@ class ControlLoop(ABC):
         self._restarts = RestartPolicy(mandate.job.recovery)
         self._state: State = Waiting()
         self._ending: Ended | None = None  # Where the run goes once it has saved.
-        self._chores_at = 0.0
+        self._chores_at = self._advance_at = 0.0
         self._timekeeper = Timekeeper(journal)
         self._under_way: Training | None = None
         self._bottlenecks: Bottlenecks | None = None
@@ -52,8 +53,10 @@ class ControlLoop(ABC):
                 self._do_chores(interruption)
                 for worker, message in crew.poll():
                     self._take(worker, message)
+                    if not isinstance(message, Measured | Timed):
+                        self._advance_at = 0.0
                 self._note_attempt(self._state)
-                self._state = self._advance(self._state)
+                self._advance_if_due()
             return self._state
         except Interrupted:
             at_once = True
@@ -101,6 +104,12 @@ class ControlLoop(ABC):
             text, step = f"Attempt {last.attempt} ended.", self._journal.status.step
             self._journal.event("attempt ended", text, "detail", attempt=last.attempt, step=step)
             self._under_way = None
+
+    def _advance_if_due(self) -> None:
+        """A decision looks at every rank, so taking one at each rank's every report would be quadratic."""
+        if not isinstance(self._state, Training) or time.monotonic() >= self._advance_at:
+            self._advance_at = time.monotonic() + _ADVANCE_EVERY_S
+            self._state = self._advance(self._state)
 
     def _advance(self, state: State) -> State:
         match state:

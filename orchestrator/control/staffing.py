@@ -93,9 +93,11 @@ class Staffing:
 
     def replenish(self) -> None:
         """Safe during an attempt: it leaves the members alone."""
+        members, surplus = set(self._crew.members), len(self._staying) - self._wanted
         for worker in self._crew.workers:
-            if worker not in self._crew.members and (worker.leaving or len(self._staying) > self._wanted):
+            if worker not in members and (worker.leaving or surplus > 0):
                 self._crew.dismiss(worker)
+                surplus -= not worker.leaving
         if self._crew.now >= self._hire_at:
             self._crew.hire(self._wanted)
         if sum(worker.hello is not None for worker in self._crew.workers) >= self._least:

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
+from orchestrator.rank.torch_private import own_buffers
+
 
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
@@ -57,7 +59,7 @@ class Buffers:
 
     def _find(self) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
         for prefix, module in self._modules:
-            for name, buffer in module._buffers.items():
+            for name, buffer in own_buffers(module).items():
                 if buffer is not None and is_writable(buffer):
                     yield f"{prefix}.{name}", (module, name)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:

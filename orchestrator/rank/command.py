@@ -9,8 +9,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from orchestrator.rank import keeper
 from orchestrator.rank.link import Link, Signals, Superseded
 from orchestrator.rank.messages import Build, Execute, Exited, Offer, Ready
@@ -25,7 +23,7 @@ def run_commands(link: Link, build: Build) -> None:
         while next_order := link.next_order():
             order, signals = next_order
             assert isinstance(order, Execute)
-            with _start(build, order, link.address) as script:
+            with _start(build, order, link.interface) as script:
                 # Rank 0 serves the rendezvous store, as torchrun's agent does, until the next attempt.
                 stores[:] = [_serve_store(listener)] if order.variables["RANK"] == "0" else []
                 listener.close()
@@ -55,16 +53,15 @@ def _serve_store(listener: socket.socket) -> Any:
     return store(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def _start(build: Build, order: Execute, address: str) -> subprocess.Popen[bytes]:
+def _start(build: Build, order: Execute, interface: str) -> subprocess.Popen[bytes]:
     job = build.job
     assert job.command is not None
     words = ["/bin/sh", "-c", job.command] if isinstance(job.command, str) else job.command
-    cards = (
-        name for name, addresses in psutil.net_if_addrs().items() if address in (a.address for a in addresses)
-    )
-    defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if card := next(cards, None):
-        defaults["GLOO_SOCKET_IFNAME"] = card
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "GLOO_SOCKET_IFNAME": interface,
+    }
     ours = {
         "OMP_NUM_THREADS": str(job.resources.torch_threads),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),  # For `python`.

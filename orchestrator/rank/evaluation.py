@@ -88,7 +88,7 @@ def evaluate(
             run_over(split, replica.recipe.evaluate, replica, passes, loader, attempt)
         ) as results:
             for portion, result in results:
-                own.add(read_loss(result, len(portion.indices), "evaluate")[1])
+                own.add(read_loss(result, len(portion.indices), "evaluate")[1].fetched())
                 samples += len(portion.indices)
                 attempt.reach("evaluate", replica.progress.step)
     except Exception:

@@ -14,6 +14,7 @@ from orchestrator.placement import enclosing
 from orchestrator.planning import RankPlan
 from orchestrator.rank.building import Ingredients, named_tensors
 from orchestrator.rank.seeding import seed_streams
+from orchestrator.rank.torch_private import own_parameters
 
 Change = Callable[[nn.Parameter], torch.Tensor | None]
 
@@ -27,8 +28,8 @@ def replace_parameters(model: nn.Module, change: Change) -> None:
         return parameter if values is None else nn.Parameter(values, parameter.requires_grad)
 
     for module in model.modules():
-        for name, parameter in module._parameters.items():
-            module._parameters[name] = None if parameter is None else replaced(parameter)
+        for name, parameter in own_parameters(module).items():
+            own_parameters(module)[name] = None if parameter is None else replaced(parameter)
 
 
 def unread_values(ingredients: Ingredients, plan: RankPlan, *, built_too: bool) -> dict[str, torch.Tensor]:
@@ -73,17 +74,19 @@ def _initialized(
     for unit, wanted in units.items():
         top = model.get_submodule(unit)
         modules = _children_first(top) if unit in blocks else [top]
-        before = [dict(module._parameters) for module in modules]
+        before = [dict(own_parameters(module)) for module in modules]
         blank = cache(lambda each: nn.Parameter(torch.full_like(each, math.nan, device="cpu")))
         for module in modules:
-            module._parameters.update({n: blank(p) for n, p in module._parameters.items() if p is not None})
+            own_parameters(module).update(
+                {n: blank(p) for n, p in own_parameters(module).items() if p is not None}
+            )
         seed_streams(ingredients.job.seed, "initialize", unit)
         with torch.no_grad():
             for module in modules:
                 ingredients.recipe.initialize(model, module)
         made = {name: model.get_parameter(name).detach() for name in wanted}
         for module, parameters in zip(modules, before, strict=True):
-            module._parameters.update(parameters)
+            own_parameters(module).update(parameters)
         _refuse_blank(made)
         yield from made.items()
 

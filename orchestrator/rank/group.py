@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
+from operator import mul
 from typing import Any
 
 import torch
@@ -17,11 +18,15 @@ import torch.distributed as dist
 
 from orchestrator.rank.link import Link, Signals
 from orchestrator.rank.messages import Rendezvous
+from orchestrator.rank.nccl import FOREVER, Nccl
+from orchestrator.rank.torch_private import gloo_group
 
 _POLL = timedelta(milliseconds=20)
 _FORMING = timedelta(seconds=30)
-_FOREVER = timedelta(days=7)  # Whether a peer is slow or gone is for the controller to say.
 _LENGTH_BYTES = 8
+_LONG_SHARE = 2**16  # Elements.
+_MOST_BROADCASTS = 4
+_Collective = Callable[[Any], Any]  # Given a backend, starts itself and returns the work.
 
 
 class GroupBroken(Exception):
@@ -33,15 +38,22 @@ class Group:
         self.rank, self.size = rank, size
         self._link = link
         self._slot_bytes = 1024
-        self._work: Any = None
+        self._works: list[Any] = []
         self.board = _Board(link, signals, attempt)  # Gloo holds only its C++ half.
         self._gloo: Any = self._form(self.board) if size > 1 else None
+        self._nccl: Nccl | None = None
+
+    def add_nccl(self, signals: Signals) -> None:
+        """From here on, tensors on the GPU go by NCCL. Gloo would take them through the host."""
+        if self.size > 1:
+            self._nccl = Nccl(self.board, self.rank, self.size, self._link, signals)
 
     def close(self) -> None:
         """Closing the sockets frees any peer that waits for this rank."""
-        parked = [self._work, self._gloo]
-        self._work = self._gloo = None
-        if parked[1] is not None:
+        if self._nccl:
+            self._nccl.abort()
+        parked, self._gloo, self._works = [self._gloo, *self._works], None, []
+        if parked[0] is not None:
             threading.Thread(target=_release, args=(parked,), name="parked group", daemon=True).start()
 
     def gather(self, value: Any) -> list[Any]:
@@ -52,7 +64,8 @@ class Group:
         while True:  # Twice at most: the slots grow to the longest value, on all ranks alike.
             framed = (len(data).to_bytes(_LENGTH_BYTES) + data).ljust(self._slot_bytes)[: self._slot_bytes]
             slots = torch.empty(self.size, self._slot_bytes, dtype=torch.uint8)
-            self.all_gather(slots.view(-1), torch.frombuffer(bytearray(framed), dtype=torch.uint8))
+            slots.numpy()[self.rank] = memoryview(framed)
+            self.all_gather(slots.view(-1))
             rows = [row.tobytes() for row in slots.numpy()]
             ends = [_LENGTH_BYTES + int.from_bytes(row[:_LENGTH_BYTES]) for row in rows]
             fitted, self._slot_bytes = max(ends) <= self._slot_bytes, max(1024, 2 * max(ends))
@@ -61,50 +74,68 @@ class Group:
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         if self.size > 1 and tensor.numel():
-            options = dist.BroadcastOptions()
-            options.rootRank = source
-            self._run(lambda: self._gloo.broadcast([tensor], options))
+            self._run(tensor, _broadcast(tensor, source))
 
     def all_to_all(self, received: torch.Tensor, sent: torch.Tensor, from_each: Sequence[int]) -> None:
         """Sends each rank an even share of `sent`. `from_each` counts the elements that come back."""
-        to_each = [sent.numel() // self.size] * self.size
+        share, rank, size = sent.numel() // self.size, self.rank, self.size
+        if not _is_long(received, max(from_each)):
+            self._run(received, _all_to_all(received, sent, from_each, [share] * size))
+            return
+        # Gloo would copy this rank's own share before it sent any. So one round goes up, and one down.
+        below, own, above = received.split([sum(from_each[:rank]), share, sum(from_each[rank + 1 :])])
+        lower, kept, higher = sent.split([share * rank, share, share * (size - rank - 1)])
+        is_below, is_above = [n < rank for n in range(size)], [n > rank for n in range(size)]
         self._run(
-            lambda: self._gloo.alltoall_base(received, sent, from_each, to_each, dist.AllToAllOptions())
+            received,
+            _all_to_all(below, higher, list(map(mul, from_each, is_below)), [share * n for n in is_above]),
+            _all_to_all(above, lower, list(map(mul, from_each, is_above)), [share * n for n in is_below]),
         )
+        own.copy_(kept)
 
-    def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> None:
-        self._run(lambda: self._gloo.allgather([list(whole.view(self.size, -1))], [part]))
+    def all_gather(self, whole: torch.Tensor) -> None:
+        """Each rank has filled its own even share of `whole`, and gets the others'."""
+        shares = list(whole.view(self.size, -1))
+        # Gloo's own goes through a new buffer, which costs more than a few broadcasts do.
+        if _is_long(whole, shares[0].numel()) and self.size <= _MOST_BROADCASTS:
+            self._run(whole, *(_broadcast(share, rank) for rank, share in enumerate(shares)))
+        else:
+            self._run(whole, lambda backend: backend.allgather([shares], [shares[self.rank].clone()]))
 
-    def _run(self, start: Callable[[], Any]) -> None:
+    def _run(self, tensor: torch.Tensor, *collectives: _Collective) -> None:
         with self._link.doing("waiting for peers"):
             try:
-                self._work = start()
-                while not self._work.is_completed():
-                    with contextlib.suppress(RuntimeError):  # The poll ran out, or the wait below will say.
-                        self._work.wait(_POLL)
-                        break
-                    self._link.check()
-                self._work.wait()
+                if self._nccl and tensor.is_cuda:
+                    for start in collectives:
+                        self._nccl.finish(start(self._nccl.backend))
+                else:
+                    self._works.extend(start(self._gloo) for start in collectives)
+                    self._poll()
             except RuntimeError as error:
                 raise GroupBroken(str(error)) from None
-            self._work = None
+
+    def _poll(self) -> None:
+        for work in self._works:
+            while not work.is_completed():
+                with contextlib.suppress(RuntimeError):  # The poll ran out, or the wait below will say.
+                    work.wait(_POLL)
+                    break
+                self._link.check()
+            work.wait()
+        self._works.clear()
 
     def _form(self, board: "_Board") -> Any:
         # First wait for the slowest to arrive, so that the short timeout covers only the connecting.
         board.set(f"here {self.rank}", b"")
         self._link.wait(
-            lambda: all(board.has(f"here {rank}") for rank in range(self.size)), "waiting for peers"
+            lambda: board.check([f"here {rank}" for rank in range(self.size)]), "waiting for peers"
         )
         formed: Future[Any] = Future()
 
         def connect() -> None:
-            gloo: Any = dist.ProcessGroupGloo
             try:
-                options = gloo._Options()
-                options._devices = [gloo.create_device(hostname=self._link.address)]
-                options._timeout = _FORMING
-                group = gloo(board, self.rank, self.size, options)
-                group.set_timeout(_FOREVER)
+                group = gloo_group(board, self.rank, self.size, self._link.address, _FORMING)
+                group.set_timeout(FOREVER)
                 formed.set_result(group)
             except Exception as error:
                 formed.set_exception(GroupBroken(str(error)))
@@ -115,10 +146,27 @@ class Group:
         return formed.result()
 
 
+def _is_long(tensor: torch.Tensor, share: int) -> bool:
+    """Whether the host's copies of a share cost more than another round trip does."""
+    return tensor.is_cpu and share >= _LONG_SHARE
+
+
+def _broadcast(tensor: torch.Tensor, source: int) -> _Collective:
+    options = dist.BroadcastOptions()
+    options.rootRank = source
+    return lambda backend: backend.broadcast([tensor], options)
+
+
+def _all_to_all(
+    received: torch.Tensor, sent: torch.Tensor, from_each: Sequence[int], to_each: Sequence[int]
+) -> _Collective:
+    return lambda backend: backend.alltoall_base(received, sent, from_each, to_each, dist.AllToAllOptions())
+
+
 def _release(parked: list[Any]) -> None:
-    if parked[0] is not None:
+    for work in parked[1:]:
         with contextlib.suppress(RuntimeError):
-            parked[0].wait()
+            work.wait()
     parked.clear()
 
 
@@ -131,8 +179,11 @@ class _Board(dist.Store):  # type: ignore[name-defined, misc]
         self._values = signals.rendezvous
         self._attempt = attempt
 
-    def has(self, key: str) -> bool:
-        return (self._attempt, key) in self._values
+    def check(self, keys: list[str]) -> bool:
+        return all((self._attempt, key) in self._values for key in keys)
+
+    def clone(self) -> "_Board":
+        return self
 
     def set(self, key: str, value: Any) -> None:
         self._link.send(Rendezvous(attempt=self._attempt, values={key: bytes(value)}))
@@ -142,5 +193,5 @@ class _Board(dist.Store):  # type: ignore[name-defined, misc]
         return self._values[self._attempt, key]
 
     def wait(self, keys: list[str], timeout: timedelta = _FORMING) -> None:
-        if not self._link.await_news(lambda: all(map(self.has, keys)), _FORMING.total_seconds()):
+        if not self._link.await_news(lambda: self.check(keys), _FORMING.total_seconds()):
             raise RuntimeError(f"No peer published {keys}.")

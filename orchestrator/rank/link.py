@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Literal
 
+import psutil
+
 from orchestrator.rank.messages import (
     GREETING_BYTES,
     Beat,
@@ -27,6 +29,7 @@ from orchestrator.rank.messages import (
     Ticket,
 )
 
+GATHERING_S = 0.05
 _EXIT_GRACE_S = 5.0
 
 Doing = Literal["working", "waiting for peers", "idle"]
@@ -60,6 +63,8 @@ class Link:
         self.address: str = self._socket.getsockname()[0]  # Where the peers can reach this worker too.
         self.recorded = 0
         self._sending = threading.Lock()
+        self._unsent: list[Message] = []
+        self._sent_at = 0.0
         self._news = threading.Condition()
         self._orders: deque[tuple[Message, Signals]] = deque()
         self._signals = Signals()
@@ -72,15 +77,26 @@ class Link:
         self._beater.start()
         threading.Thread(target=self._listen, name="link", daemon=True).start()
 
+    @property
+    def interface(self) -> str:
+        """The network interface that has `address`."""
+        cards = psutil.net_if_addrs().items()
+        return next((name for name, own in cards if self.address in (each.address for each in own)), "lo")
+
     def close(self) -> None:
         self._closed.set()
         self._beater.join()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)  # Closing outright could discard our last message.
 
-    def send(self, message: Message) -> None:
-        with self._sending, contextlib.suppress(OSError):  # The listener notices, and ends the worker.
-            self._socket.sendall(message.encode())
+    def send(self, message: Message, *, may_wait: bool = False) -> None:
+        """One that `may_wait` goes with a later one, or at worst with the next heartbeat."""
+        with self._sending:
+            self._unsent.append(message)
+            if not may_wait or time.monotonic() > self._sent_at + GATHERING_S:
+                messages, self._unsent, self._sent_at = self._unsent, [], time.monotonic()
+                with contextlib.suppress(OSError):  # The listener notices, and ends the worker.
+                    self._socket.sendall(b"".join(each.encode() for each in messages))
 
     def next_order(self) -> tuple[Message, Signals] | None:
         """None once the controller has dismissed this worker, or is gone."""
@@ -180,8 +196,9 @@ class Link:
                 )
             case _:
                 self.recorded = 0  # The run may go back to a checkpoint.
-                self._signals = Signals()
-                self._orders.append((message, self._signals))
+                with self._news:
+                    self._signals = Signals()
+                    self._orders.append((message, self._signals))
 
     def _beat(self) -> None:
         """Native code that holds the GIL silences this thread, though the process is alive.

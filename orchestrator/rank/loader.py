@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from orchestrator.batching import Batcher, make_batcher
 from orchestrator.errors import InputError
@@ -20,6 +20,9 @@ from orchestrator.rank.building import Ingredients
 from orchestrator.rank.seeding import seed_streams
 from orchestrator.recipe import Recipe
 from orchestrator.spec import NoBatching
+
+# Indexing these runs none of the user's code, and takes less time than seeding would.
+_NEVER_RANDOM = (list, tuple, range, torch.Tensor, np.ndarray, np.memmap, TensorDataset)
 
 
 class Portion(NamedTuple):
@@ -89,7 +92,15 @@ class Loader:
 
 def move(value: Any, device: torch.device) -> Any:
     """Reaches through any mapping or sequence, and keeps its type."""
-    if callable(getattr(value, "to", None)):  # Tensors, and the likes of BatchEncoding and graphs.
+    if (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout == torch.strided
+        and device.type == "cuda"
+    ):
+        # A plain copy would wait for the passes that the GPU has yet to finish.
+        return torch.empty_like(value, pin_memory=True).copy_(value).to(device, non_blocking=True)
+    if callable(getattr(value, "to", None)):  # The likes of BatchEncoding and graphs too.
         return value.to(device)
     return _with_items(value, lambda item: move(item, device))
 
@@ -120,7 +131,7 @@ class _Kitchen(Dataset[Any]):
         self._ingredients = ingredients
 
     def length(self, split: str, epoch: int, index: int) -> int:
-        sample = self._sample(split, epoch, index)
+        sample = self._sample(split, epoch, index, always_seeded=not self._is_default("sample_length"))
         with self._blaming_default("sample_length", f"measure sample {index}", "sample_length(sample)"):
             return self._ingredients.recipe.sample_length(sample)
 
@@ -138,18 +149,24 @@ class _Kitchen(Dataset[Any]):
         if isinstance(job.batching, NoBatching):
             # A pass may change its batch in place, which must not reach this rank's dataset.
             return own_copy(samples[0])
-        # Every evaluation draws the same numbers, so that they can be compared.
-        seed_streams(job.seed, "collate", portion.split, portion.step * portion.trains, portion.number)
+        if not self._is_default("collate"):
+            # Every evaluation draws the same numbers, so that they can be compared.
+            seed_streams(job.seed, "collate", portion.split, portion.step * portion.trains, portion.number)
         with self._blaming_default("collate", "stack the samples", "a collate(samples) that pads them"):
             return recipe.collate(samples)
 
-    def _sample(self, split: str, epoch: int, index: int) -> Any:
-        seed_streams(self._ingredients.job.seed, "sample", split, epoch, index)
+    def _sample(self, split: str, epoch: int, index: int, *, always_seeded: bool = False) -> Any:
+        dataset = self._ingredients.datasets[split]
+        if always_seeded or type(dataset) not in _NEVER_RANDOM:
+            seed_streams(self._ingredients.job.seed, "sample", split, epoch, index)
         try:
-            return self._ingredients.datasets[split][index]
+            return dataset[index]
         except Exception as error:
             error.add_note(f'That was in sample {index} of dataset("{split}").')
             raise
+
+    def _is_default(self, hook: str) -> bool:
+        return getattr(getattr(self._ingredients.recipe, hook), "__func__", None) is getattr(Recipe, hook)
 
     @contextlib.contextmanager
     def _blaming_default(self, hook: str, task: str, remedy: str) -> Iterator[None]:
@@ -157,8 +174,7 @@ class _Kitchen(Dataset[Any]):
         try:
             yield
         except (TypeError, RuntimeError, KeyError) as error:
-            method = getattr(getattr(self._ingredients.recipe, hook), "__func__", None)
-            if method is not getattr(Recipe, hook) or "allocate memory" in str(error):
+            if not self._is_default(hook) or "allocate memory" in str(error):
                 raise
             raise InputError(
                 f"The default {hook}() cannot {task}: {error}. Give the recipe {remedy}.", setting="recipe"

@@ -258,6 +258,12 @@ class Unreadable(Message):
     reason: str
 
 
+class Caveat(Message):
+    """Why the run may not end on the bits of an unbroken one."""
+
+    reason: str
+
+
 class Leaving(Message):
     """The worker got SIGTERM."""
 

@@ -3,10 +3,7 @@
 import contextlib
 import gc
 import importlib
-import os
 from collections.abc import Iterator
-
-import torch
 
 from orchestrator.checkpoint.manifest import Damaged
 from orchestrator.errors import InputError
@@ -17,6 +14,7 @@ from orchestrator.rank.cuts import find_cuts
 from orchestrator.rank.errands import run_errand
 from orchestrator.rank.group import Group, GroupBroken
 from orchestrator.rank.healing import load_checkpoint
+from orchestrator.rank.kernels import torch_configured
 from orchestrator.rank.layouts.interface import Layout
 from orchestrator.rank.layouts.replicated import Replicated, shapes_vary
 from orchestrator.rank.link import Link, Signals, Superseded
@@ -33,11 +31,11 @@ from orchestrator.rank.messages import (
     Train,
     Unreadable,
 )
+from orchestrator.rank.nccl import uses_nccl
 from orchestrator.rank.replica import Replica
 from orchestrator.rank.stopwatch import Stopwatch
 from orchestrator.rank.training import Loop, Trainer
 from orchestrator.rank.user_code import UserCode
-from orchestrator.spec import Job
 from orchestrator.store import open_store
 
 
@@ -58,7 +56,7 @@ class Programs:
 
     def run(self) -> None:
         link, order = self._link, self._build
-        with _torch_configured(order.job), contextlib.ExitStack() as self._closing:
+        with torch_configured(order.job), contextlib.ExitStack() as self._closing:
             self._recipe_class = self._code.recipe_class()
             self._make(order.rank, order.world_size)
             link.send(_describe(self._ingredients, self._loader))
@@ -101,6 +99,8 @@ class Programs:
                 stack.callback(group.close)
                 if order.plan:
                     stack.enter_context(self._on_mesh(order.plan, order, signals, group))
+                elif uses_nccl(self._ingredients.device, self._build.job.resources.gpus):
+                    group.add_nccl(signals)
                 self._carry_out(order, signals, group)
                 # Gloo takes a closed socket for an error, even in a slower peer that has all it needs.
                 link.wait(lambda: False)
@@ -177,17 +177,3 @@ def _require_split(task: Task, ingredients: Ingredients) -> None:
         ingredients.add_split(task.split)
         if task.split not in ingredients.datasets:
             raise InputError(f'The recipe\'s dataset("{task.split}") is None. Name another with --split.')
-
-
-@contextlib.contextmanager
-def _torch_configured(job: Job) -> Iterator[None]:
-    """A pooled worker, or the user's own process, gets its thread count back."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(job.resources.torch_threads)
-    if job.resources.gpus:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats its sums only with this.
-        torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

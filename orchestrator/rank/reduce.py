@@ -84,7 +84,8 @@ class GradientSum:
         for subtree in sorted(slices):
             tree.push(subtree, slices[subtree])
         self._lent.append(total := self._take())
-        group.all_gather(total.whole, tree.root().div_(divisor))
+        torch.div(tree.root(), divisor, out=total.whole.view(group.size, -1)[group.rank])
+        group.all_gather(total.whole)
         return total
 
     def _add(self, left: _Flat, right: _Flat) -> _Flat:

@@ -73,6 +73,10 @@ class Replica:
         with self.autocast():
             return read_loss(self.recipe.loss(self.runner, batch), len(portion.indices), "loss")
 
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
     def advance(self, **changes: Any) -> None:
         self._progress = self._progress.model_copy(update=changes)
         self.recipe.context.step = self._progress.step

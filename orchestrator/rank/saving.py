@@ -59,6 +59,8 @@ class Saver:
                 needed = writes or _is_compared(key)
             if needed:
                 self._copies[key] = _copy(tensor, kept.pop(key, None))
+        if self._replica.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # The copies were only queued.
         attempt.reach("stage", save.step)
         staged = _Staged(save, rank, snapshot, shares, self._copies, self._patience_s(save.step))
         self._copies = {key: copy for key, copy in self._copies.items() if key not in snapshot.frozen}
@@ -141,7 +143,7 @@ def _is_compared(key: str) -> bool:
 def _copy(tensor: torch.Tensor, kept: torch.Tensor | None) -> torch.Tensor:
     if kept is None or (kept.shape, kept.dtype) != (tensor.shape, tensor.dtype):
         kept = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    return kept.copy_(tensor)
+    return kept.copy_(tensor, non_blocking=True)
 
 
 def _finite(tensor: torch.Tensor) -> bool:

@@ -18,12 +18,16 @@ NO_HARM = "No update was made from it, and no checkpoint is spoiled. Check those
 
 class Score(NamedTuple):
     weight: float
-    values: dict[str, float]  # The loss, and the recipe's metrics.
+    values: dict[str, Any]  # The loss, and the recipe's metrics. Those on a GPU stay there until `fetched`.
+
+    def fetched(self) -> "Score":
+        """Waits for the device, so a step calls it only after its last pass."""
+        return Score(self.weight, {name: float(value) for name, value in self.values.items()})
 
 
 def read_loss(result: object, samples: int, method: str) -> tuple[torch.Tensor, Score]:
     loss = result if isinstance(result, Loss) else Loss(result)  # type: ignore[arg-type]
-    weight = samples if loss.weight is None else _number(loss.weight, f"The weight from {method}()")
+    weight = samples if loss.weight is None else float(_number(loss.weight, f"The weight from {method}()"))
     if not 0 <= weight < math.inf:
         raise InputError(f"{method}() gave the weight {weight}. Give a count of 0 or more.", setting="recipe")
     values = {"loss": _number(loss.mean, f"The loss from {method}()")}
@@ -57,7 +61,9 @@ def name_samples(indices: Sequence[int]) -> str:
     return f"sample{'s' * (len(indices) > 1)} {', '.join(map(str, indices[:64]))}{more}"
 
 
-def _number(value: Any, what: str) -> float:
+def _number(value: Any, what: str) -> float | torch.Tensor:
+    if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
+        return value.detach().clone()
     try:
         return float(value.detach() if isinstance(value, torch.Tensor) else value)
     except (TypeError, ValueError, RuntimeError):

@@ -33,7 +33,7 @@ class Stepper:
         """`word` is called on rank 0, and its answer rides along to every rank."""
         replica = self._replica
         replica.buffers.mark()
-        replica.model.zero_grad()
+        replica.drop_gradients()
         try:
             outcome = self._passes.sum_gradients(draw, word)
         finally:
@@ -71,7 +71,7 @@ class Stepper:
             )
             replica.advance(step=step, position=position, loss_scale=loss_scale)
             replica.after_step()
-        replica.model.zero_grad()
+        replica.drop_gradients()
 
         means = Means(outcome.scores).result()
         row: Row = {

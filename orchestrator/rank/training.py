@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import math
 import time
 from collections import deque
 
@@ -12,7 +13,7 @@ from orchestrator.rank.building import named_tensors
 from orchestrator.rank.evaluation import evaluate, judge
 from orchestrator.rank.group import GroupBroken
 from orchestrator.rank.healing import heal
-from orchestrator.rank.link import Link, Signals, Superseded
+from orchestrator.rank.link import GATHERING_S, Link, Signals, Superseded
 from orchestrator.rank.loader import Loader
 from orchestrator.rank.messages import RETRY_AFTER_S, Measured, Paused, Started, Train
 from orchestrator.rank.profiling import Profiler
@@ -201,6 +202,8 @@ class Loop:
             )
         )
         if self._attempt.group.rank == 0:
-            link.send(unrecorded[-1])
+            # Waking the controller would be much of so short a step. Steps with peers are longer.
+            is_brief = self._attempt.group.size == 1 and (watch.step_s or math.inf) < GATHERING_S / 10
+            link.send(unrecorded[-1], may_wait=is_brief and "loss" in row)
         while unrecorded and unrecorded[0].place[0] < link.recorded:
             unrecorded.popleft()

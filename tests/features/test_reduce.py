@@ -24,8 +24,8 @@ class ThreadGroup:
             torch.cat([each.view(self.size, -1)[self.rank] for each in self._share(sent) if len(each)])
         )
 
-    def all_gather(self, whole, part):
-        whole.copy_(torch.cat(self._share(part)))
+    def all_gather(self, whole):
+        whole.copy_(torch.cat(self._share(whole.view(self.size, -1)[self.rank])))
 
     def _share(self, tensor):
         self._board[self.rank] = tensor.clone()

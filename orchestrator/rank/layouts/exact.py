@@ -1,6 +1,7 @@
 """The exact step's passes. Until the update begins, leaving them changes nothing."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from math import fsum
 from typing import Any
 
@@ -12,8 +13,10 @@ from orchestrator.batching.shares import run_of
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.building import widen
 from orchestrator.rank.feed import Feed, Turn
+from orchestrator.rank.kernels import Determinism
 from orchestrator.rank.layouts.interface import Outcome, Work
 from orchestrator.rank.loader import Loader, Portion
+from orchestrator.rank.messages import Caveat
 from orchestrator.rank.reduce import GradientSum
 from orchestrator.rank.replica import Replica
 from orchestrator.rank.scores import Score, refuse_detached, refuse_non_finite_loss
@@ -27,6 +30,7 @@ class ExactPasses:
         self._feed = Feed(loader, replica.batcher, self.turns, attempt.watch)
         self._sum = GradientSum([], attempt.group)
         self._is_warm = False
+        self._determinism = Determinism(replica.job, lambda reason: attempt.link.send(Caveat(reason=reason)))
         self.round_size = attempt.group.size
 
     def turns(self, count: int, *, in_unison: bool = False) -> list[Turn]:
@@ -52,7 +56,7 @@ class ExactPasses:
             if scores:
                 replica.buffers.rewind()
             with self._attempt.watch.micro_batch("train", portion.number):
-                scores.append(self._pass(portion, batch))
+                scores.append(self._determinism.run(partial(self._pass, portion, batch), self._undo_pass))
             if replica.batcher.wants_norms:
                 squares.append((float(self._gradient_norm()) / replica.loss_scale) ** 2)
             used.update(self._sum.add(portion.number, scores[-1].weight))
@@ -63,7 +67,7 @@ class ExactPasses:
         self._attempt.reach("reduce", done + 1)
         unused = [place for place in range(len(self._sum.parameters)) if place not in used]
         lead = (list_contents(buffers), word()) if group.rank == 0 else None
-        reports = group.gather((scores, squares, unused, lead))
+        reports = group.gather(([score.fetched() for score in scores], squares, unused, lead))
         scores = [Score(*score) for report in reports for score in report[0]]
         refuse_non_finite_loss(scores, draw, done + 1)
         idle = set(unused).intersection(*(report[2] for report in reports))
@@ -87,6 +91,10 @@ class ExactPasses:
         self._attempt.link.progress(warm=portion.number > 0 or self._is_warm)
         self._attempt.link.check()
         return score
+
+    def _undo_pass(self) -> None:
+        self._replica.drop_gradients()
+        self._replica.buffers.rewind()
 
     def _gradient_norm(self) -> torch.Tensor:
         return get_total_norm([p.grad.to_dense() for p in self._sum.parameters if p.grad is not None])

@@ -9,7 +9,6 @@ import os
 import socket
 import threading
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -18,15 +17,15 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from orchestrator.placement import Mesh
 from orchestrator.planning import RankPlan
 from orchestrator.process import variables_set
 from orchestrator.rank.group import Group, GroupBroken
 from orchestrator.rank.link import Link, Signals
+from orchestrator.rank.nccl import FOREVER, NO_WATCHDOGS, choose_interface, uses_nccl
+from orchestrator.rank.torch_private import forget_meshes, release_groups
 
-_FOREVER = timedelta(days=7)  # Whether a peer is slow or gone is for the controller to say.
 _FORMING_GRACE_S = 10.0
 _TORCH = Path(torch.__file__).parent
 _COLLECTIVES = tuple(str(_TORCH / part) for part in ("distributed", "nn/parallel", "autograd/graph.py"))
@@ -39,8 +38,7 @@ class World:
         self._grid = torch.arange(plan.mesh.pipeline * plan.mesh.data * plan.mesh.tensor).view(plan.mesh)
         self._sockets: list[socket.socket] = []
         self._groups: list[Any] = []
-        # NCCL refuses two ranks on one card.
-        self._backend = "nccl" if device.type == "cuda" and plan.resources.gpus >= 1 else "gloo"
+        self._backend = "nccl" if uses_nccl(device, plan.resources.gpus) else "gloo"
         self._has_formed = threading.Event()
 
     @contextlib.contextmanager
@@ -51,9 +49,10 @@ class World:
             with link.waiting_when(_is_in_collective):
                 self._form(link, group)
                 yield
-        except RuntimeError as error:
-            link.check()
-            if isinstance(error, dist.DistError) or "gloo/transport" in str(error) or self._is_forming:
+        except Exception as error:
+            link.check()  # What an aborted collective left may be the cause of any error.
+            is_lost = isinstance(error, dist.DistError) or "gloo/transport" in str(error) or self._is_forming
+            if is_lost and isinstance(error, RuntimeError):
                 raise GroupBroken(str(error)) from None
             raise
         finally:
@@ -62,9 +61,8 @@ class World:
             if dist.is_initialized():
                 dist.destroy_process_group()
             self._groups.clear()
-            # torch's caches keep a mesh for good, which would keep its groups' threads and sockets.
             if hasattr(self, "mesh"):
-                getattr(self.mesh, "_pg_registry", {}).clear()
+                release_groups(self.mesh)
 
     def sever(self) -> None:
         sockets, self._sockets = self._sockets, []
@@ -79,12 +77,15 @@ class World:
         return not self._has_formed.is_set()
 
     def _form(self, link: Link, group: Group) -> None:
-        # torch would take an earlier mesh of this shape for the same one, dead groups and all.
-        _clear_sharding_prop_cache()
+        forget_meshes()
         earlier = {each.laddr.port for each in _connections() if each.status == psutil.CONN_LISTEN}
-        with variables_set(_interface_variables(link.address)):
+        if self._backend == "nccl":
+            choose_interface(link)
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", link.interface)  # Else it goes by the host's name.
+        with variables_set(NO_WATCHDOGS | {"GLOO_SOCKET_IFNAME": interface}):
             store = group.board
-            dist.init_process_group(self._backend, None, _FOREVER, group.size, group.rank, store)
+            dist.init_process_group(self._backend, None, FOREVER, group.size, group.rank, store)
+            self._groups.append(dist.group.WORLD)
             axes = [self._subgroup(self._grid.movedim(axis, -1).flatten(0, 1)) for axis in range(3)]
             ties = sorted({each.spread.stages for each in self._plan.tensors if len(each.spread.stages) > 1})
             self.ties = {stages: self._subgroup(self._grid[list(stages)].flatten(1).T) for stages in ties}
@@ -103,7 +104,7 @@ class World:
 
     def _subgroup(self, rows: torch.Tensor) -> Any:
         """Makes a group of each row of ranks, and returns this rank's."""
-        own, _ = dist.new_subgroups_by_enumeration(rows.tolist(), _FOREVER)
+        own, _ = dist.new_subgroups_by_enumeration(rows.tolist(), FOREVER)
         self._groups += [own] if own else []
         return own
 
@@ -116,13 +117,6 @@ class World:
 
 def _connections() -> Iterable[Any]:
     return psutil.Process().net_connections("tcp")
-
-
-def _interface_variables(address: str) -> dict[str, str]:
-    """Left alone, torch goes by the host's name, which may lead anywhere."""
-    names = (name for name, own in psutil.net_if_addrs().items() if any(a.address == address for a in own))
-    name = next(names, "lo")
-    return {key: name for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if key not in os.environ}
 
 
 def _is_in_collective(frame: FrameType | None) -> bool:

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
-from work import train_with_ddp
+from loop import given_work, train
 
 CHECKPOINT = Path(sys.argv[1], "checkpoint.pt")
 
@@ -16,4 +16,4 @@ def save(state: dict) -> None:
 
 
 torch.distributed.init_process_group("gloo")
-train_with_ddp(torch.load(CHECKPOINT) if CHECKPOINT.exists() else None, save)
+train(given_work(), torch.load(CHECKPOINT) if CHECKPOINT.exists() else None, save)

@@ -1,4 +1,4 @@
-name: recovery
+name: work
 recipe: work.py:Work
 steps: 10_000_000
 ranks: 2

@@ -1,0 +1,44 @@
+"""A 1 GiB checkpoint of two replicas: how long training waits for it, and when it is safe on the disk."""
+
+from functools import partial
+from statistics import median
+
+from systems import Command, Work, ours, started, torchrun
+from table import compare, in_turn
+
+_SAVES = 4  # The first makes buffers, and is left out.
+_MODES = {"default": "default options", "thread": "kept buffers", "process": "kept buffers and a process"}
+
+
+def our_command(work: Work, folder: str) -> list[object]:
+    settings = {"recipe": "work.py:Saving", "params": {"name": work.name, "run": f"{folder}/work"}}
+    return list(ours(**settings, **{"checkpoint.keep": 1})(work, folder))
+
+
+def blocked_and_durable_s(command: Command) -> tuple[float, float]:
+    with started(command, Work("large", 2, save_every=1)) as run:
+        run.wait(lambda: run.furthest > _SAVES, every_s=0.5)
+    at = {(note.what, note.step, note.rank): note.time for note in run.notes}
+
+    def until(what: str) -> float:
+        steps = range(2, _SAVES + 1)
+        return median(max(at[what, step, rank] - at["step", step, rank] for rank in (0, 1)) for step in steps)
+
+    return until("free"), until("durable")
+
+
+def checkpoint(repeats: int) -> None:
+    commands = our_command, *(torchrun("with_async_save.py", mode) for mode in _MODES)
+    results = in_turn(repeats, *(partial(blocked_and_durable_s, command) for command in commands))
+    (blocked, durable), *peers = (zip(*each, strict=True) for each in results)
+    for mode, (their_blocked, their_durable) in zip(_MODES, peers, strict=True):
+        peer, is_default = f"`async_save`, {_MODES[mode]}", mode == "default"
+        compare(
+            "Blocked by a 1 GiB checkpoint",
+            "s",
+            blocked,
+            peer,
+            their_blocked,
+            "≤ 0.2" if is_default else "≤ 1",
+        )
+        compare("That checkpoint durable", "s", durable, peer, their_durable, "≤ 0.5" * is_default)

@@ -1,0 +1,62 @@
+"""Steps per second against DDP, and what a step costs beyond a bare loop."""
+
+import signal
+import time
+from functools import partial
+from statistics import median
+
+from systems import NEVER, Command, Watched, Work, ours, script, started, torchrun
+from table import compare, in_turn, show, spell
+
+_WARM_STEPS = 5
+_WATCHED_S = 6
+
+
+def rate(run: Watched) -> float:
+    start = time.time()
+    run.wait_until(start + _WATCHED_S, every_s=_WATCHED_S)  # Watching would take the cores' time.
+    first, *_, last = (
+        note for note in run.notes if note.rank == 0 and start < note.time < start + _WATCHED_S
+    )
+    return (last.step - first.step) / (last.time - first.time)
+
+
+def steps_per_second(command: Command, work: Work) -> float:
+    with started(command, work) as run:
+        run.wait(lambda: run.furthest > _WARM_STEPS)
+        return rate(run)
+
+
+def throughput(repeats: int) -> None:
+    for title, name in (("small transformer", "transformer"), ("communication-heavy MLP", "wide")):
+        work = Work(name, 32, NEVER)
+        own, ddp = in_turn(repeats, *(partial(steps_per_second, each, work) for each in (ours(), torchrun())))
+        compare(f"Steps a second, exact, {title}", "/s", own, "DDP under torchrun", ddp, "≥ 0.95")
+
+
+def overhead(repeats: int) -> None:
+    for title, own_dataset in (("a `TensorDataset`", False), ("a dataset class of one's own", True)):
+        work, commands = (
+            Work("tiny", 32, NEVER, own_dataset),
+            (ours("--in-process", ranks=1), script("loop.py")),
+        )
+        rates = in_turn(repeats, *(partial(steps_per_second, each, work) for each in commands))
+        own, bare = ([1000 / each for each in results] for results in rates)
+        added = f"{median(own) - median(bare):+.2f} ms"
+        title = f"A tiny step in-process, 32 samples of {title}"
+        show(title, spell(own, "ms"), "a bare loop", spell(bare, "ms"), added, "< 0.5 ms")
+
+
+def unattended(repeats: int) -> None:
+    def frozen(run: Watched) -> float:
+        run.process.send_signal(signal.SIGSTOP)
+        try:
+            return rate(run)
+        finally:
+            run.process.send_signal(signal.SIGCONT)
+            time.sleep(1)  # It catches up.
+
+    with started(ours(), Work(save_every=NEVER)) as run:
+        run.wait(lambda: run.furthest > _WARM_STEPS)
+        without, usual = in_turn(repeats, partial(frozen, run), partial(rate, run))
+    compare("Steps a second while the controller is frozen", "/s", without, "while it runs", usual)

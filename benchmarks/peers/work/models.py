@@ -1,0 +1,56 @@
+"""The models, and samples for them. Every system trains these under AdamW."""
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+SAMPLES, VOCABULARY, LENGTH = 8192, 1024, 64
+WIDTHS = {
+    "tiny": [8, 16, 10],
+    "mlp": [256, 1024, 1024, 10],  # 1.3M parameters.
+    "wide": [2048, 2048, 2048, 10],  # 8.4M, so that a small batch is mostly communication.
+    "large": [2048] * 22 + [720],  # 1 GiB with AdamW's moments.
+    "deep": [8] * 50 + [10],  # 100 tensors.
+    "deeper": [8] * 500 + [10],
+}
+
+
+class Transformer(nn.Module):
+    """1.1M parameters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, 128)
+        self.blocks = nn.Sequential(
+            *(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True, norm_first=True) for _ in range(4))
+        )
+        self.head = nn.Linear(128, VOCABULARY)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.head(self.blocks(self.embedding(tokens)))
+
+
+def make_model(name: str) -> nn.Module:
+    if name == "transformer":
+        return Transformer()
+    layers = [nn.Linear(*sizes) for sizes in zip(WIDTHS[name], WIDTHS[name][1:], strict=False)]
+    return nn.Sequential(*(module for layer in layers[:-1] for module in (layer, nn.ReLU())), layers[-1])
+
+
+class OwnDataset(TensorDataset):
+    """A user's class, which might draw random numbers for all that anyone can tell."""
+
+
+def make_samples(name: str, own_dataset: bool = False) -> TensorDataset:
+    generator = torch.Generator().manual_seed(0)
+    if name == "transformer":
+        return TensorDataset(*torch.randint(VOCABULARY, (2, SAMPLES, LENGTH), generator=generator))
+    inputs = torch.randn(SAMPLES, WIDTHS[name][0], generator=generator)
+    return (OwnDataset if own_dataset else TensorDataset)(
+        inputs, torch.randint(10, (SAMPLES,), generator=generator)
+    )
+
+
+def loss_of(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+    inputs, labels = batch
+    return nn.functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())

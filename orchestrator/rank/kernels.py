@@ -1,0 +1,73 @@
+"""Sets torch up so that the same pass gives the same bits."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from orchestrator.errors import InputError
+from orchestrator.spec import Job
+
+Result = TypeVar("Result")
+_NO_SUCH_KERNEL = " does not have a deterministic implementation"
+
+
+@contextlib.contextmanager
+def torch_configured(job: Job) -> Iterator[None]:
+    """A pooled worker, or the user's own process, gets its settings back."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(job.resources.torch_threads)
+        if job.resources.gpus and job.exact is not False:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats sums only with this.
+            stack.enter_context(_deterministic(warn_only=True))
+            settings: Any = torch.utils.deterministic  # It would fill every new tensor with NaN first.
+            stack.callback(setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory)
+            settings.fill_uninitialized_memory = False
+        yield
+
+
+class Determinism:
+    """Attention's backward pass is deterministic only where torch is told to refuse every kernel that is not.
+
+    So a pass runs under that order, until it meets a kernel that has no deterministic form.
+    """
+
+    def __init__(self, job: Job, caveat: Callable[[str], None]) -> None:
+        self._is_strict = bool(job.resources.gpus)
+        self._insists = job.exact is True
+        self._caveat = caveat
+
+    def run(self, work: Callable[[], Result], undo: Callable[[], None]) -> Result:
+        if self._is_strict:
+            try:
+                with _deterministic(warn_only=False):
+                    return work()
+            except RuntimeError as error:
+                kernel, is_missing, _ = str(error).partition(_NO_SUCH_KERNEL)
+                if not is_missing:
+                    raise
+                self._give_way(f"torch has no deterministic form of {kernel}")
+            undo()
+        return work()
+
+    def _give_way(self, reason: str) -> None:
+        if self._insists:
+            raise InputError(f"exact is true, but {reason}. Avoid it, or set exact to auto.", setting="exact")
+        self._is_strict = False
+        self._caveat(reason)
+
+
+@contextlib.contextmanager
+def _deterministic(*, warn_only: bool) -> Iterator[None]:
+    before = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
