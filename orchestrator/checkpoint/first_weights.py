@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from orchestrator.checkpoint.sources import open_folder
+from orchestrator.checkpoint.source_files import open_folder
 from orchestrator.checkpoint.tensorfile import read_placed
 from orchestrator.checkpoint.tensors import from_bytes
 from orchestrator.errors import InputError

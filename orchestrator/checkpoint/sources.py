@@ -7,124 +7,16 @@ from urllib.parse import quote, unquote, urlsplit
 
 from pydantic import BaseModel, ValidationError
 
+from orchestrator.checkpoint.source_files import HUB, S3, WEB, Folder, open_folder
 from orchestrator.checkpoint.tensorfile import MAX_HEADER_BYTES, read_header
 from orchestrator.errors import InputError
 from orchestrator.placement import StoredTensor, WeightLocation, WeightSource
-from orchestrator.store import patiently
 
-_HUB = "hf://"
-_S3 = "s3://"
-_WEB = ("http://", "https://")
 _USUAL_FILES = ("model.safetensors", "model.safetensors.index.json")
-
-
-class Folder:
-    """The files of a source, here on a disk. Clients for the other kinds load only when used."""
-
-    def __init__(self, location: WeightLocation) -> None:
-        self.location = location
-
-    def size(self, file: str) -> int:
-        """FileNotFoundError if there is no such file."""
-        return Path(self.location.root, file).stat().st_size
-
-    def read_range(self, file: str, start: int, stop: int) -> bytes:
-        return _read_file(Path(self.location.root, file), start, stop)
-
-    def prepare(self, file: str) -> None:
-        """Called before reading more of a file than its header."""
-
-
-class _WebFolder(Folder):
-    def __init__(self, location: WeightLocation) -> None:
-        from fsspec.implementations.http import HTTPFileSystem
-
-        super().__init__(location)
-        # Encoding a URL again would spoil its signature, and aiohttp ignores proxy variables by default.
-        self._web = HTTPFileSystem(encoded=True, client_kwargs={"trust_env": True})
-
-    def size(self, file: str) -> int:
-        try:
-            size: int | None = self._web.size(self._url(file))
-        except FileNotFoundError as error:
-            # fsspec reports a refused connection or a 403 this way too.
-            if error.__cause__ is None or getattr(error.__cause__, "status", None) == 404:
-                raise
-            raise OSError(str(error.__cause__)) from error
-        if size is None:
-            raise InputError(f"The server does not tell the size of {file}. Download it and give its path.")
-        return size
-
-    def read_range(self, file: str, start: int, stop: int) -> bytes:
-        data: bytes = self._web.cat_file(self._url(file), start, stop)
-        if len(data) > stop - start:
-            raise InputError(f"The server of {file} ignores byte ranges. Download it and give its path.")
-        return data
-
-    def _url(self, file: str) -> str:
-        return f"{self.location.root}/{quote(file)}?{self.location.query}".removesuffix("?")
-
-
-class _S3Folder(Folder):
-    def __init__(self, location: WeightLocation) -> None:
-        from orchestrator.store.s3 import S3Store
-
-        super().__init__(location)
-        self._store = S3Store(location.root)
-
-    def size(self, file: str) -> int:
-        return self._store.size(file)
-
-    def read_range(self, file: str, start: int, stop: int) -> bytes:
-        return patiently(lambda: self._store.get_range(file, start, stop))
-
-
-class _HubFolder(Folder):
-    """Headers come by range. Weights go through the hub's cache, which ranks and later runs share."""
-
-    def __init__(self, location: WeightLocation) -> None:
-        import huggingface_hub
-
-        super().__init__(location)
-        self._hub = huggingface_hub
-        self._model = location.root.removeprefix(_HUB)
-        self._downloaded: dict[str, Path] = {}
-
-    def size(self, file: str) -> int:
-        cached = self._hub.try_to_load_from_cache(self._model, file, revision=self.location.revision)
-        if isinstance(cached, str):
-            self._downloaded[file] = Path(cached)
-            return Path(cached).stat().st_size
-        if self._hub.is_offline_mode():
-            raise FileNotFoundError(f"HF_HUB_OFFLINE is set, and the hub's cache has no {file}")
-        return int(self._hub.HfFileSystem().size(self._path(file)))
-
-    def read_range(self, file: str, start: int, stop: int) -> bytes:
-        if file in self._downloaded:
-            return _read_file(self._downloaded[file], start, stop)
-        with self._hub.HfFileSystem().open(self._path(file), "rb", cache_type="none") as remote:
-            remote.seek(start)
-            return bytes(remote.read(stop - start))
-
-    def prepare(self, file: str) -> None:
-        if file not in self._downloaded:
-            path = self._hub.hf_hub_download(self._model, file, revision=self.location.revision)
-            self._downloaded[file] = Path(path)
-
-    def _path(self, file: str) -> str:
-        return f"{self._model}@{self.location.revision}/{file}"
 
 
 class _Index(BaseModel):
     weight_map: dict[str, str]
-
-
-def open_folder(location: WeightLocation) -> Folder:
-    if location.root.startswith(_HUB):
-        return _HubFolder(location)
-    if location.root.startswith(_S3):
-        return _S3Folder(location)
-    return _WebFolder(location) if location.root.startswith(_WEB) else Folder(location)
 
 
 def describe_source(source: str, folder: Path) -> WeightSource:
@@ -142,18 +34,18 @@ def describe_source(source: str, folder: Path) -> WeightSource:
 
 def _locate(source: str, folder: Path) -> tuple[WeightLocation, tuple[str, ...]]:
     """The source's folder, and the files to look for in it, best first."""
-    if source.startswith(_HUB):
+    if source.startswith(HUB):
         from huggingface_hub import resolve_revision
 
-        model, _, revision = source.removeprefix(_HUB).partition("@")
+        model, _, revision = source.removeprefix(HUB).partition("@")
         commit = resolve_revision(model, revision=revision or None).resolved
-        return WeightLocation(root=_HUB + model, revision=commit), _USUAL_FILES
-    if source.startswith(_WEB):
+        return WeightLocation(root=HUB + model, revision=commit), _USUAL_FILES
+    if source.startswith(WEB):
         url = urlsplit(source)
         parent, _, name = url.path.rpartition("/")
         root = f"{url.scheme}://{url.netloc}{quote(parent, safe='/%:@+=,')}"
         return WeightLocation(root=root, query=url.query), (unquote(name),) if name else _USUAL_FILES
-    if source.startswith(_S3):
+    if source.startswith(S3):
         return _locate_in_s3(source)
     if "://" in source:
         raise InputError("give a path, an http(s) URL, s3://bucket/key or hf://org/model.")
@@ -174,7 +66,7 @@ def _locate_in_s3(source: str) -> tuple[WeightLocation, tuple[str, ...]]:
 
     store = S3Store(source)
     parent, _, name = store.url.rpartition("/")
-    if parent.startswith(_S3) and not source.endswith("/"):
+    if parent.startswith(S3) and not source.endswith("/"):
         # Asked first, since reading a file takes no permission to list.
         with contextlib.suppress(FileNotFoundError):
             S3Store(parent).size(name)
@@ -229,9 +121,3 @@ def _read_listed(files: Folder, index: str, file: str) -> dict[str, StoredTensor
     except FileNotFoundError as error:
         raise InputError(f"{index} lists {file}, which is missing ({error}). Copy or download it.") from error
     return read_header(file, size, files.read_range)
-
-
-def _read_file(path: Path, start: int, stop: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(start)
-        return file.read(stop - start)

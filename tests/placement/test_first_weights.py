@@ -6,7 +6,8 @@ from ruamel.yaml import YAML
 from safetensors.torch import save_file
 
 from orchestrator.checkpoint.first_weights import load_first_weights
-from orchestrator.checkpoint.sources import Folder, describe_source
+from orchestrator.checkpoint.source_files import Folder
+from orchestrator.checkpoint.sources import describe_source
 from orchestrator.errors import InputError
 from orchestrator.planning import RankPlan
 

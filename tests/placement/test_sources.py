@@ -1,6 +1,9 @@
+import contextlib
+import gzip
 import json
 import re
 import threading
+import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -9,10 +12,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from orchestrator.checkpoint import web
 from orchestrator.checkpoint.first_weights import load_first_weights
 from orchestrator.checkpoint.sources import describe_source
 from orchestrator.errors import InputError
-from orchestrator.store import open_store
+from orchestrator.store import open_store, patience
 from tests.s3 import s3, s3_server  # noqa: F401
 
 WEIGHTS = {"a": torch.arange(6.0).reshape(2, 3), "b": torch.arange(4.0) + 10}
@@ -45,25 +49,41 @@ def assert_loads(plan_for):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Serves tmp_path on loopback, and records the query and range of each GET."""
+    """Serves tmp_path on loopback, and records the query and range of each GET.
+
+    Each of `faults` spoils one GET: a status, "cut" or "silence" after the first byte, or "silent whole",
+    which is that silence in an answer that ignores the range.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             self.answer()
 
         def do_GET(self):
-            self.wfile.write(self.answer())
+            fault = server.faults.pop(0) if server.faults else None
+            if isinstance(fault, int):
+                self.send_error(fault)
+                return
+            data = self.answer(ranges=server.ranges and fault != "silent whole")
+            self.wfile.write(data[:1] if fault else data)
+            if fault in ("silence", "silent whole"):
+                with contextlib.suppress(ConnectionError):
+                    self.rfile.read()  # Until the client hangs up.
 
-        def answer(self):
+        def answer(self, ranges=False):
             url = urlsplit(self.path)
             file = tmp_path / unquote(url.path).lstrip("/")
             status, data = (server.status, file.read_bytes()) if file.is_file() else (404, b"")
-            if server.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            if is_packed := "gzip" in (self.headers["Accept-Encoding"] or ""):
+                data = gzip.compress(data)
+            if ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
                 start, stop = int(asked[1]), int(asked[2]) + 1
                 server.served.append((url.query, start, stop))
                 status, data = 206, data[start:stop]
             self.send_response(status)
             self.send_header("Content-Length", str(len(data)))
+            if is_packed:
+                self.send_header("Content-Encoding", "gzip")
             self.end_headers()
             return data
 
@@ -73,7 +93,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.status, server.ranges, server.served = 200, True, []
+        server.status, server.ranges, server.served, server.faults = 200, True, [], []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -136,6 +156,36 @@ def test_servers_that_cannot_serve(tmp_path, server, file, fault, message):
     vars(server).update(fault)
     with pytest.raises(InputError, match=message):
         describe_source(f"{server.url}/{file}", tmp_path)
+
+
+def test_a_server_that_ignores_ranges_is_refused_before_the_file_has_come(tmp_path, server):
+    write_single(tmp_path)
+    server.faults = ["silent whole"]
+    with pytest.raises(InputError, match="ignores byte ranges"):
+        describe_source(f"{server.url}/", tmp_path)
+
+
+def test_loading_outlasts_a_servers_passing_trouble(tmp_path, server, assert_loads, monkeypatch):
+    monkeypatch.setattr(patience, "_PAUSE_S", 0)
+    write_single(tmp_path)
+    source = describe_source(f"{server.url}/", tmp_path)
+    monkeypatch.setattr(web, "_SILENCE_S", 0.3)
+    server.faults = [503, 429, "cut", "silence"]
+
+    assert_loads(source)
+
+    assert not server.faults
+
+
+def test_a_signature_that_expires_is_not_retried_or_shown(tmp_path, server, assert_loads):
+    write_single(tmp_path)
+    source = describe_source(f"{server.url}/?signature=hidden", tmp_path)
+    server.faults = [403]
+
+    with pytest.raises(OSError, match=r"model\.safetensors answered 403.*expired") as refusal:
+        assert_loads(source)
+
+    assert "hidden" not in "".join(traceback.format_exception(refusal.value))
 
 
 @pytest.mark.parametrize(
