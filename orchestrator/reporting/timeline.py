@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.runs.attempts import attempts
+from orchestrator.reporting.history import read_tenures
 from orchestrator.runs.folder import RunFolder
 from orchestrator.spec import StepMarkerLocation
 
@@ -20,9 +20,8 @@ class Timeline:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        claim = folder.claim(folder.owners()[0])
-        assert claim is not None
-        self._origin_us = round(claim.time * 1e6)
+        self._tenures = list(read_tenures(folder))
+        self._origin_us = round(self._tenures[0].start * 1e6)
         self._names: dict[tuple[int, int], str] = {}  # Of each process's threads.
         self._lags_us: dict[tuple[int, int], int] = {}  # By attempt and rank.
 
@@ -37,7 +36,7 @@ class Timeline:
         yield from self._labels()
 
     def _controller(self) -> Iterator[TraceEvent]:
-        for event in self._folder.events():
+        for event in (event for tenure in self._tenures for event in tenure.events):
             yield self._at(_CONTROLLER, 2, "events", event.time * 1e6) | {
                 "ph": "i",
                 "s": "g" if event.level == "warning" else "t",
@@ -47,7 +46,7 @@ class Timeline:
             }
 
     def _attempts(self) -> Iterator[TraceEvent]:
-        for attempt in attempts(self._folder):
+        for attempt in (attempt for tenure in self._tenures for attempt in tenure.attempts()):
             start_us = attempt.start * 1e6
             span = {
                 "ph": "X",

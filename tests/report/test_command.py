@@ -4,10 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 import orchestrator
+from orchestrator.store import LocalStore
 from tests.report.common import Page
 
 
@@ -32,6 +34,15 @@ def test_it_writes_the_page_and_loads_only_what_it_needs(unbroken, tmp_path):
     assert "Loss" in Page(tmp_path / "new/page.html").charts
     assert loaded & {"plotly", "ray", "torch"} == {"plotly"}
     assert "plotly" not in modules_loaded_by("report", "--help", cwd=tmp_path)[1]
+
+
+@pytest.mark.parametrize("verb", [orchestrator.report, orchestrator.trace])
+def test_each_file_of_events_is_read_once(eventful, tmp_path, verb):
+    with mock.patch.object(LocalStore, "get", autospec=True, side_effect=LocalStore.get) as get:
+        verb(eventful.path, tmp_path / "out")
+
+    read = [eventful.path / call.args[1] for call in get.call_args_list if "/events/" in call.args[1]]
+    assert sorted(read) == sorted(eventful.path.glob("owners/*/events/*"))
 
 
 @pytest.mark.parametrize(

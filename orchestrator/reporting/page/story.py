@@ -5,29 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from orchestrator.checkpoint.catalog import Checkpoint, describe_history
+from orchestrator.reporting.history import AttemptSpan, Tenure, read_tenures
 from orchestrator.reporting.page.markup import Html, tag
 from orchestrator.reporting.page.series import Series, by_metric
-from orchestrator.runs.attempts import AttemptSpan, attempts
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.records import Event, Launch, Pace, Status
 
 # Red is kept for failures.
 _COLOURS = ("#2f7de1", "#e8890c", "#14a37f", "#a463e0", "#d55fa5", "#1fa9c4", "#9a8a1c", "#7c8798")
-
-
-@dataclass(frozen=True)
-class Tenure:
-    """One owner's time with the run."""
-
-    start: float
-    end: float
-    launch: Launch | None
-    events: list[Event]
-    counts: bool  # Whether its work leads up to the present.
-
-    @property
-    def first_step(self) -> int:
-        return self.launch.branch.step if self.launch and self.launch.branch else 0
 
 
 @dataclass(frozen=True)
@@ -57,26 +42,17 @@ class Story:
 def read_stories(folders: Sequence[RunFolder]) -> Iterator[Story]:
     urls = [folder.store.url for folder in folders]
     for folder, colour in zip(folders, itertools.cycle(_COLOURS)):
-        tenures = list(_tenures(folder))
+        tenures = list(read_tenures(folder))
         yield Story(
             label=_label(folder.store.url, urls),
             colour=colour,
-            status=folder.status_under(folder.owners()[-1]),
+            status=tenures[-1].status,
             metrics=by_metric(folder.metrics()),
             paces=folder.paces(),
             tenures=tenures,
-            attempts=list(attempts(folder)),
+            attempts=[attempt for tenure in tenures for attempt in tenure.attempts()],
             checkpoints=describe_history(folder, verify=False),
         )
-
-
-def _tenures(folder: RunFolder) -> Iterator[Tenure]:
-    line = folder.line()
-    for owner in folder.owners():
-        if claim := folder.claim(owner):
-            events = list(folder.events(owner))
-            end = max(claim.time, folder.status_under(owner).updated_at, *(event.time for event in events))
-            yield Tenure(claim.time, end, folder.launch(owner), events, counts=owner in line)
 
 
 def _label(url: str, urls: Sequence[str]) -> str:
