@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import cache, partial
 
 import xxhash
 
@@ -17,11 +18,12 @@ def identify(run: RunFolder) -> Identity:
     """A tracker cannot take a step back, so redoing one under other settings starts a new run."""
     name, founder = run.name, 0
     held: dict[int, tuple[Job, float]] = {}  # The owners whose steps the tracker's run has, and up to which.
+    furthest = cache(partial(_furthest_step, run))
     for owner in run.owners():
         if launch := run.launch(owner):
             start = launch.branch.step if launch.branch else 0
             others = (old for old, (job, last) in held.items() if last > start and _differ(job, launch.job))
-            if any(_went_past(run, old, start) for old in others):
+            if any(furthest(old) > start for old in others):
                 name, founder, line = f"{run.name}-from-{start}", owner, run.line(owner)
                 held = {old: (past.job, last) for old, last in line.items() if (past := run.launch(old))}
             held[owner], founder = (launch.job, math.inf), founder or owner
@@ -34,6 +36,7 @@ def _differ(old: Job, new: Job) -> bool:
     return any(c.effect != "none" and c.setting not in _CHANGE_NO_VALUE for c in compare_jobs(old, new))
 
 
-def _went_past(run: RunFolder, owner: int, step: int) -> bool:
+def _furthest_step(run: RunFolder, owner: int) -> int:
+    """Not always its last, since a failure takes an owner back to a checkpoint."""
     rows = map(json.loads, read_segments(run.store, owner_key(owner, "metrics")))
-    return any(row["step"] > step for row in rows)
+    return max((int(row["step"]) for row in rows), default=0)

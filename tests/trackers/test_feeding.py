@@ -9,7 +9,7 @@ import pytest
 import orchestrator
 from orchestrator.api import drilling
 from orchestrator.rank.faults import Fault
-from orchestrator.store import open_store
+from orchestrator.store import LocalStore, open_store
 from orchestrator.trackers.identity import identify
 from tests.lab import is_alive, wait_until
 from tests.trackers import readers
@@ -102,6 +102,18 @@ def test_redoing_steps_that_a_branch_had_copied_in_is_a_new_run_too(lab):
 
     second = identify(run.resume(from_step=4, in_process=True).folder)
     assert (branch.name, second.name) == ("run-from-8", "run-from-4") and branch.id != second.id
+
+
+def test_identifying_reads_old_metrics_once_however_often_the_settings_changed(lab):
+    run = lab.job().run(Fault(action="stop", step=2), in_process=True)
+    for step in (3, 4):
+        run.resume(Fault(action="stop", step=step), overrides=[f"optimizer.eps=0.{step}"], in_process=True)
+
+    with mock.patch.object(LocalStore, "get", autospec=True, side_effect=LocalStore.get) as get:
+        assert identify(run.folder).name == "run"
+
+    read = [run.path / call.args[1] for call in get.call_args_list if "/metrics/" in call.args[1]]
+    assert sorted(read) == sorted(run.path.glob("owners/00000[12]/metrics/*"))
 
 
 def test_a_tracker_that_is_added_later_catches_up_and_a_change_that_redoes_nothing_keeps_its_run(lab):
