@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -54,7 +55,8 @@ class Proxy(ThreadingHTTPServer):
     """Passes requests on, unless `rule(request)` names a fault.
 
     "refuse" drops the connection, "silence" holds it while the rule stands, "lose reply" drops it once the
-    server has acted, and "cut reply" halfway through the body. A (status, body) pair is sent as the answer.
+    server has acted, and "cut reply" halfway through the body. "slow reply" takes 1.5 s, and sends spaces
+    meanwhile, as S3 does while it joins or copies parts. A (status, body) pair is sent as the answer.
     """
 
     request_queue_size = 128
@@ -95,7 +97,13 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(fault[0], [("Content-Length", len(fault[1])), ("Connection", "close")], fault[1])
         elif fault not in ("refuse", "silence"):
             status, headers, data = send(proxy.upstream, self.command, self.path, body, request.headers)
-            if fault != "lose reply":
+            if fault == "slow reply":
+                self.answer(status, [("Connection", "close")], b"")
+                for _ in range(30):
+                    time.sleep(0.05)
+                    self.wfile.write(b" ")
+                self.wfile.write(data.partition(b"?>")[2] or data)
+            elif fault != "lose reply":
                 self.answer(status, headers, data[: len(data) // 2] if fault == "cut reply" else data)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay

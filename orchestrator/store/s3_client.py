@@ -21,10 +21,16 @@ Reply = dict[str, Any]
 _SLOWEST_BYTES_PER_S = 128 * 1024
 _READ_BYTES = 2**20
 _FIRST_PAUSE_S = 0.2
-# The server may move gigabytes before it answers these.
+# The server may move gigabytes before it answers these. S3 sends spaces meanwhile, and others are silent.
 _SLOW_OPERATIONS = {"complete_multipart_upload", "copy_object", "upload_part_copy"}
-_SLOW_OPERATION_S = 120.0
+_SLOW_OPERATION_S = 1800.0
+_SLOW_SILENCE_S = 120.0
 _PASSING_CODES = {"ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "SlowDown"}
+# Refusals with the status 403 that no other credentials would cure.
+_REMEDIES = {
+    "InvalidObjectState": "It is archived. Restore it first",
+    "RequestTimeTooSkewed": "Set this machine's clock",
+}
 _CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 
 
@@ -106,7 +112,7 @@ def _connect(pid: int, settings: frozenset[tuple[str, str]]) -> Any:
         ) from None
     config = {
         "retries": {"total_max_attempts": 1},
-        "read_timeout": _SLOW_OPERATION_S,
+        "read_timeout": _SLOW_SILENCE_S,
         # Many servers reject the newer checksums, and a checkpoint has hashes of its own.
         "request_checksum_calculation": "when_required",
         "response_checksum_validation": "when_required",
@@ -147,6 +153,8 @@ def _translate_answer(reply: Reply, bucket: str) -> OSError:
         return FileNotFoundError(errno.ENOENT, "there is no such key")
     if code == "NoSuchBucket":
         return OSError(errno.ENXIO, f"{_server()} has no bucket {bucket}. Create it, or correct the name")
+    if code in _REMEDIES:
+        return OSError(errno.EIO, f"{answer}. {_REMEDIES[code]}")
     if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
         return PermissionError(errno.EACCES, f"{answer}. {_CREDENTIALS}, and what they may do in {bucket}")
     # A 404 without S3's code comes from a gateway that has lost the server behind it.

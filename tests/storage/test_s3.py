@@ -91,6 +91,28 @@ def test_an_upload_that_the_server_no_longer_knows(s3, store, had_landed):
     assert store.get("a/key") == (LARGE if had_landed else b"value")
 
 
+def is_copy(request):
+    return "x-amz-copy-source" in request.headers
+
+
+def test_an_error_that_comes_with_status_200_is_no_copy(s3, store):
+    with s3.failing(refusal(200, "InternalError"), is_copy), pytest.raises(Unreachable):
+        store.move_to(f"{s3.url}/moved")
+
+    assert store.get("a/key") == b"value"
+
+
+def test_a_copy_may_take_longer_than_a_silence_while_s3_sends_spaces(s3, monkeypatch):
+    monkeypatch.setattr(s3_client, "_SLOW_SILENCE_S", 1.0)
+    client = s3_client.Client(s3.bucket, s3_client.Effort(tries=1, silence_s=0.0, silent_tries=1))
+    open_store(s3.url).put("key", b"value")
+
+    with s3.failing("slow reply", is_copy):
+        reply = client.ask("copy_object", Key="copy", CopySource={"Bucket": s3.bucket, "Key": "key"})
+
+    assert reply["CopyObjectResult"]["ETag"]
+
+
 def test_a_large_value_is_moved_in_parts_by_the_server(s3, store, monkeypatch):
     monkeypatch.setattr(s3_store, "_COPY_BYTES", PART)
     store.put("large", LARGE)
@@ -183,6 +205,12 @@ def test_wrong_credentials(s3, store):
             store.list("a")
     finally:
         check_from_request(b"inf")
+
+
+def test_a_403_that_is_not_about_credentials(s3, store):
+    for code, remedy in {"RequestTimeTooSkewed": "clock", "InvalidObjectState": "Restore it"}.items():
+        with s3.failing(refusal(403, code)), pytest.raises(OSError, match=remedy):
+            store.get("a/key")
 
 
 def test_no_credentials(s3, monkeypatch):
