@@ -74,11 +74,12 @@ class Asker:
             yield from self._run(order, like, {"pip": pip})
 
     def _run(self, order: dict[str, Any], like: RayJob | None, more: dict[str, Any]) -> Iterator[Any]:
-        variables = {orders.ORDER_VARIABLE: orders.wrap(order)}
+        variables, files = orders.envelop(order)
         needs_secrets = like and "://" in like.metadata[RUN_KEY]
         secrets = orders.secrets_of(like.runtime_env, like.metadata) if like and needs_secrets else {}
         secrets = {name: os.environ.get(name) or value for name, value in secrets.items()}  # Keys expire.
-        runtime_env = {"working_dir": self._server.upload(pack().archive), "env_vars": variables, **more}
+        working_dir = self._server.upload(pack(more=files).archive)
+        runtime_env = {"working_dir": working_dir, "env_vars": variables, **more}
         id = orders.start(self._server, f"orchestrator-{order['verb']}", runtime_env, SHORT, secrets)
         try:
             yield from orders.replies(self._server, id, tell)

@@ -27,7 +27,7 @@ _FOLLOW_FOR_S = 120.0  # Then the client asks again, so one that has gone leaves
 class _Announcer(ProgressView):
     """Sends the client statuses in place of lines of progress. The first says that the run is held."""
 
-    pauses_s = 1.0, 15.0  # Ray keeps them all, and sends the client them all each time.
+    pauses_s = 1.0, 15.0  # Ray keeps them all in the job's output.
     _announced: object = None
 
     def on_status(self, status: Status) -> None:

@@ -10,8 +10,9 @@ from orchestrator.api.asking import RUN_KEY, Asker, means_the_same_anywhere, way
 from orchestrator.api.locating import Place, find_run, located
 from orchestrator.api.mandates import last_launch
 from orchestrator.cluster import orders
-from orchestrator.cluster.bundle import Bundle, for_pip, pack, without_ignored
+from orchestrator.cluster.bundle import Bundle, for_pip, pack
 from orchestrator.cluster.fitness import check_cluster
+from orchestrator.cluster.gitignore import without_ignored
 from orchestrator.cluster.jobs import JobsServer, reach
 from orchestrator.errors import InputError, Interrupted, RunError
 from orchestrator.reporting.progress import ProgressView

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from orchestrator.errors import InputError
 from orchestrator.placement import WeightLocation
 from orchestrator.store import patiently
 

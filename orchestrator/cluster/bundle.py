@@ -2,16 +2,13 @@
 
 import io
 import os
-import subprocess
-import tempfile
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import InputError
-from orchestrator.runs.code import Code, named_files, pip_path, program_files, refuse_over
+from orchestrator.runs.code import Code, pip_path, refuse_over
 from orchestrator.spec import Job
 
 _PACKAGE = Path(__file__).parent.parent
@@ -55,41 +52,5 @@ def for_pip(job: Job, code: Code) -> Code:
     return Code(files={name: data for path in paths for name, data in code.below(path).items()})
 
 
-def without_ignored(code: Code, folder: Path, job: Job, warn: Callable[[str], None]) -> Code:
-    """As with Ray's own uploads, what .gitignore lists stays on this machine, but never silently."""
-    named = {os.path.relpath(path, folder) for path in named_files(folder, job)}
-    ignored = _ignored(folder, [name for name in code.files if name not in named and name[:3] != "../"])
-    module = (job.recipe or "").rpartition(":")[0].replace(".", "/")
-    for name in map(os.path.normpath, [*program_files(folder, job), f"{module}.py", f"{module}/__init__.py"]):
-        if name in ignored:
-            raise InputError(
-                f".gitignore would drop {name} from the upload. Take it out of there, or name it in "
-                "runtime.include.",
-                setting="recipe" if job.recipe else "command",
-            )
-    if ignored:
-        listed = ", ".join(sorted(ignored)[:5]) + (f" and {len(ignored) - 5} more" * (len(ignored) > 5))
-        warn(f".gitignore keeps {listed} from travelling. Name in runtime.include what the job needs.")
-    return Code(files={name: data for name, data in code.files.items() if name not in ignored})
-
-
 def _inside(root: str, name: str) -> str:
     return "/".join([root, *("up" if part == ".." else part for part in Path(os.path.normpath(name)).parts)])
-
-
-def _ignored(folder: Path, names: list[str]) -> set[str]:
-    """By the .gitignore files in the folder and below it, whether or not it is in a repository."""
-    variables = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1"}
-    with tempfile.TemporaryDirectory() as empty:
-        try:
-            subprocess.run(["git", "init", "--bare", empty], env=variables, capture_output=True, check=True)
-        except (OSError, subprocess.CalledProcessError):  # Without git, everything travels.
-            return set()
-        found = subprocess.run(
-            ["git", f"--git-dir={empty}", "--work-tree=.", "check-ignore", "--no-index", "--stdin", "-z"],
-            input=b"\0".join(os.fsencode(f"./{name}") for name in names),
-            cwd=folder,
-            env=variables,
-            capture_output=True,
-        )
-    return {os.fsdecode(name).removeprefix("./") for name in found.stdout.split(b"\0") if name}

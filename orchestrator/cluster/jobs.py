@@ -25,6 +25,7 @@ from orchestrator.errors import InputError, RunError
 SHORT = {"orchestrator_job": "short"}  # The metadata of a job that only answers a question.
 
 _TIDIED_AT_ONCE = 10
+_LONG_OUTPUT = 256 * 1024  # In characters.
 _SILENCE_S = 30.0
 _PATIENCE_S = 600.0
 _RETRY_EVERY_S = 1.0
@@ -120,7 +121,11 @@ class JobsServer:
         return sorted(jobs, key=lambda job: -job.started_ms)
 
     def output(self, id: str) -> Iterator[str]:
-        """Each line of a job's output once, until Ray says that the job has ended."""
+        """Each line of a job's output once, until Ray says that the job has ended.
+
+        Ray sends all of it for each request. Its stream sends only what is new, but lags by seconds and
+        may be cut. So a long output comes by stream, and a request fetches whatever that has missed.
+        """
         seen, pause_s = 0, 0.1
         while True:
             has_ended = self.job(id).has_ended  # Asked first, so that the last lines are not missed.
@@ -131,8 +136,11 @@ class JobsServer:
             if has_ended:
                 yield from filter(None, [unfinished])
                 return
+            for line in itertools.islice(self._stream(id), seen, None) if len(text) > _LONG_OUTPUT else ():
+                seen += 1
+                yield line
             pause_s = min(1.0, pause_s * 1.05)
-            time.sleep(pause_s + len(text) / 2**20)  # Ray sends it all each time.
+            time.sleep(pause_s + len(text) / 2**20)
 
     def stop(self, id: str) -> None:
         """Nothing depends on its success."""
@@ -151,6 +159,14 @@ class JobsServer:
         with contextlib.suppress(OSError, http.client.HTTPException):
             for job in itertools.islice(stale, _TIDIED_AT_ONCE):
                 self._request("DELETE", f"jobs/{job.id}")
+
+    def _stream(self, id: str) -> Iterator[str]:
+        from orchestrator.cluster.websocket import read_lines
+
+        with contextlib.suppress(OSError):
+            url = self._url()
+            headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+            yield from read_lines(f"{url}/api/jobs/{id}/logs/tail", headers, by_proxy=not _is_here(url))
 
     def _greet(self) -> str:
         try:
@@ -190,8 +206,7 @@ class JobsServer:
         while True:
             try:
                 status, body = self._request(method, path, data)
-                # A proxy answers for a server that is away, and a busy head fails a reading now and then.
-                if status in (502, 503, 504) or (status == 500 and method == "GET"):
+                if _may_pass(method, status, body):
                     raise ConnectionError(f"it answered {status}")
                 break
             except (OSError, http.client.HTTPException) as error:
@@ -219,13 +234,23 @@ class JobsServer:
         request = urllib.request.Request(f"{url}/api/{path}", pieces, headers, method=method)
         if self._token:
             request.add_unredirected_header("Authorization", f"Bearer {self._token}")
-        is_here = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_here else None))
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if _is_here(url) else None))
         try:
             with opener.open(request, timeout=_SILENCE_S) as response:
                 return response.status, response.read()
         except urllib.error.HTTPError as error:
             return error.code, error.read()
+
+
+def _may_pass(method: str, status: int, body: bytes) -> bool:
+    """A proxy answers for a server that is away or busy, and a busy head fails a reading now and then."""
+    if status == 500:
+        return method == "GET" or body.startswith(b"No available agent")  # As on a head that is starting.
+    return status in (429, 502, 503, 504)
+
+
+def _is_here(url: str) -> bool:
+    return urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
 
 
 def _checked(address: str) -> str:

@@ -14,8 +14,9 @@ from orchestrator.errors import InputError, Interrupted, RunError
 
 CODE_FILE = "code.json"
 ORDER_FILE = "order"
-ORDER_VARIABLE = "ORCHESTRATOR_ORDER"
+_ORDER_VARIABLE = "ORCHESTRATOR_ORDER"
 _SECRETS = "ORCHESTRATOR_SECRETS"
+_MOST_IN_VARIABLE = 32 * 1024  # Ray puts all variables in one argument, for which Linux allows 128 KiB.
 _MARK = "orchestrator-reply "
 _COMMAND = "exec python -m orchestrator.api.on_cluster"  # Without exec, Ray would signal and watch a shell.
 
@@ -27,6 +28,13 @@ class NotStarted(InputError):
 def wrap(fields: Mapping[str, Any]) -> str:
     """For a variable. Ray would expand a $ in it."""
     return base64.b64encode(json.dumps(fields).encode()).decode()
+
+
+def envelop(order: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, bytes]]:
+    """The variables and the files that carry an order. With no file, the cluster has the upload already."""
+    if len(text := wrap(order)) > _MOST_IN_VARIABLE:
+        return {}, {ORDER_FILE: text.encode()}
+    return {_ORDER_VARIABLE: text}, {}
 
 
 def start(
@@ -89,7 +97,7 @@ def replies(server: JobsServer, id: str, show: Callable[[str], None]) -> Iterato
 
 def serve(verb: Callable[[dict[str, Any]], None]) -> int:
     """The cluster's side. Returns the exit status."""
-    ray_job, order = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"]), os.environ.get(ORDER_VARIABLE, "")
+    ray_job, order = json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"]), os.environ.get(_ORDER_VARIABLE)
     os.environ.update(secrets_of(ray_job["runtime_env"], ray_job["metadata"]))
     _say("begun", None)
     try:

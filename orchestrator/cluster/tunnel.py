@@ -99,9 +99,12 @@ def _find_head(file: Path, config: dict[str, Any]) -> tuple[str, dict[str, Any]]
     try:
         with contextlib.redirect_stdout(sys.stderr):
             config = sdk.bootstrap_config(config)  # It names the key that `ray up` made.
-            return sdk.get_head_node_ip(config), config["auth"]
+            host = sdk.get_head_node_ip(config)
     except Exception as error:  # Each cloud's client has errors of its own.
         raise InputError(f"Ray finds no head for {file}: {error}") from None
+    if not host:
+        raise InputError(f"The head of {file} has no public address. Set provider.use_internal_ips to true.")
+    return str(host), config["auth"]
 
 
 def _login(file: Path, auth: dict[str, Any]) -> list[str]:

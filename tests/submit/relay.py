@@ -15,7 +15,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.far_port = far_port
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.requests = []  # As "PUT /api/packages/...".
-        self.fault = lambda request: None  # Or "cut", or "lose reply".
+        self.fault = lambda request: None  # Or "cut", "lose reply", or the bytes of an answer.
         self.faults = []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -36,6 +36,12 @@ class _Handler(socketserver.BaseRequestHandler):
         if fault := self.server.fault(request):
             self.server.faults.append(request)
         if fault == "cut":
+            return
+        if isinstance(fault, bytes):
+            self.request.sendall(fault)
+            self.request.shutdown(socket.SHUT_WR)
+            while self.request.recv(65536):
+                pass
             return
         with socket.create_connection(("127.0.0.1", self.server.far_port)) as far:
             far.sendall(first)

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.cluster.bundle import pack, without_ignored
+from orchestrator.cluster.bundle import pack
+from orchestrator.cluster.gitignore import without_ignored
 from orchestrator.rank.user_code import UserCode
 from orchestrator.runs.code import take_snapshot
 from orchestrator.spec import Job

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from unittest import mock
 
 import psutil
 import pytest
@@ -76,3 +77,13 @@ def test_the_tunnel_logs_in_as_the_file_says_and_is_opened_again(calls, cluster,
 def test_a_login_that_cannot_work(calls, cluster, auth, problem):
     with pytest.raises(orchestrator.InputError, match=problem):
         orchestrator.status("run", cluster=cluster(**auth))
+
+
+def test_a_head_in_a_cloud_with_no_public_address(tmp_path):
+    (file := tmp_path / "cluster.yaml").write_text("{provider: {type: aws}, auth: {ssh_user: me}}")
+    with (
+        mock.patch("ray.autoscaler.sdk.bootstrap_config", autospec=True, side_effect=lambda config: config),
+        mock.patch("ray.autoscaler.sdk.get_head_node_ip", autospec=True, return_value=None),
+        pytest.raises(orchestrator.InputError, match=r"no public address.*use_internal_ips"),
+    ):
+        orchestrator.status("run", cluster=file)
