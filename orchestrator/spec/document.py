@@ -5,20 +5,25 @@ from contextlib import suppress
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
+
+from orchestrator.spec.scalars import DOTTED_THOUSANDS
 
 Keys = tuple[str, ...]
 
 MOST_DEPTH = 50
 MOST_VALUES = 200_000
+MOST_CHARACTERS = 16_000_000  # Of each value and its setting's dotted name, since an alias repeats both.
 
 # Settings whose values are text even when they look like numbers: `name: 007` is not 7.
 _ALWAYS_TEXT = ("name", "env", "storage")
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = ("map", "seq", "str", "null", "bool", "int", "float", "timestamp", "merge", "value")
 _COMMA_NUMBER = r"[-+]?\d+(,\d+)+(\.\d+)?([eE][-+]?\d+)?"
+_LONGEST_NUMBER = 1000  # Python refuses to print a much longer one.
 _TOO_DEEP = f"Values are nested more than {MOST_DEPTH} deep, or an alias refers to itself. Flatten them."
 
 
@@ -30,6 +35,26 @@ class Unreadable(Exception):
         self.line = line
 
 
+def _too_many(line: int, amount: str) -> Unreadable:
+    return Unreadable(
+        line,
+        f"There are more than {amount} once aliases are expanded. "
+        "Move the data to a file that the recipe reads.",
+    )
+
+
+class _CountingComposer(Composer):
+    """Stops at the limit, where building all the nodes first would take several times the memory."""
+
+    _nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._nodes += 1
+        if self._nodes > MOST_VALUES:
+            raise _too_many(self.parser.peek_event().start_mark.line + 1, f"{MOST_VALUES:,} values")
+        return super().compose_node(parent, index)
+
+
 class Document:
     """The text of a job file, or of the one setting that `at` leads to."""
 
@@ -37,7 +62,9 @@ class Document:
         self.lines: dict[str, int] = {}
         self.problems: list[tuple[int, str]] = []
         self._yaml = YAML(typ="safe", pure=True)
-        self._values = 0
+        self._yaml.Composer = _CountingComposer
+        self._yaml.composer.warn_double_anchors = False  # YAML allows it: an alias means the latest.
+        self._values = self._characters = 0
         root = self._compose(text)
         self.is_empty = root is None
         self.data = None if root is None else self._read(root, at, depth=len(at))
@@ -58,7 +85,7 @@ class Document:
             raise Unreadable(1, f"This is not valid YAML 1.2 or JSON: {error}.") from None
 
     def _read(self, node: Node, keys: Keys, depth: int) -> Any:
-        self._count(node, depth)
+        self._count(node, keys, depth)
         if isinstance(node, ScalarNode):
             return self._scalar(node, keys)
         if isinstance(node, SequenceNode):
@@ -71,16 +98,15 @@ class Document:
             data[key] = self._read(value_node, (*keys, key), depth + 1)
         return list(data.values()) if isinstance(node, SequenceNode) else data
 
-    def _count(self, node: Node, depth: int) -> None:
+    def _count(self, node: Node, keys: Keys, depth: int) -> None:
         self._values += 1
+        self._characters += sum(map(len, keys)) + (len(node.value) if isinstance(node, ScalarNode) else 0)
         if depth > MOST_DEPTH:
             raise Unreadable(_line(node), _TOO_DEEP)
         if self._values > MOST_VALUES:
-            raise Unreadable(
-                _line(node),
-                f"There are more than {MOST_VALUES:,} values once aliases are expanded. "
-                "Move the data to a file that the recipe reads.",
-            )
+            raise _too_many(_line(node), f"{MOST_VALUES:,} values")
+        if self._characters > MOST_CHARACTERS:
+            raise _too_many(_line(node), f"{MOST_CHARACTERS:,} characters")
         if str(node.tag).removeprefix(_TAG) not in _PLAIN_TAGS:
             tag = str(node.tag).replace(_TAG, "!!")
             raise Unreadable(
@@ -91,28 +117,32 @@ class Document:
         """A mapping's key and value nodes by key, with merge keys applied."""
         if not isinstance(node, MappingNode):
             raise Unreadable(_line(node), "Only mappings can be merged with <<.")
-        merged: dict[str, tuple[Node, Node]] = {}
+        sources: list[dict[str, tuple[Node, Node]]] = []
         own: dict[str, tuple[Node, Node]] = {}
         for key, value in _rejoin_commas(node.value):
-            self._count(key, depth)
+            self._count(key, keys, depth)
             if not isinstance(key, ScalarNode):
                 raise Unreadable(_line(key), "A key must be a name. Quote a value that starts with { or [.")
+            if not key.style and key.value.startswith("\N{NO-BREAK SPACE}"):
+                raise Unreadable(
+                    _line(key), "This line is indented with no-break spaces. Type ordinary ones."
+                )
             if key.tag == _TAG + "merge":
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
-                    self._count(source, depth)
-                    merged = self._entries(source, keys, depth + 1) | merged
+                    self._count(source, keys, depth)
+                    sources.append(self._entries(source, keys, depth + 1))
             elif key.value in own:
                 setting, first = ".".join((*keys, key.value)), _line(own[key.value][0])
                 self.problems.append((_line(key), f"{setting} is already set on line {first}. Keep one."))
             else:
                 own[key.value] = key, value
-        return merged | own
+        return {key: entry for entries in (*reversed(sources), own) for key, entry in entries.items()}
 
     def _scalar(self, node: ScalarNode, keys: Keys) -> Any:
         tag = str(node.tag).removeprefix(_TAG)
         if tag == "null":
             return None
-        if tag in ("bool", "int", "float") and not (keys and keys[0] in _ALWAYS_TEXT):
+        if tag in ("bool", "int", "float") and not _stays_text(node.value, keys):
             with suppress(ValueError, KeyError, IndexError):
                 return self._yaml.constructor.construct_non_recursive_object(node)
         # Other settings refuse a comma by their type. Parameters have none.
@@ -121,6 +151,13 @@ class Document:
             self.problems.append((_line(node), f"{'.'.join(keys)} is {node.value}, with a comma. {remedy}"))
         # JSON writes a character above U+FFFF as two escapes, which YAML leaves unpaired.
         return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _stays_text(value: str, keys: Keys) -> bool:
+    if len(value) > _LONGEST_NUMBER or (keys and keys[0] in _ALWAYS_TEXT):
+        return True
+    # Only the setting's type can tell whether 10.000 is ambiguous.
+    return keys[:1] not in (("params",), ("command",)) and DOTTED_THOUSANDS.fullmatch(value) is not None
 
 
 def _line(node: Node) -> int:
@@ -134,7 +171,8 @@ def _rejoin_commas(pairs: list[tuple[Node, Node]]) -> list[tuple[Node, Node]]:
         if joined and value.value == "" and isinstance(key, ScalarNode):
             last_key, last = joined[-1]
             adjacent = isinstance(last, ScalarNode) and key.start_mark.index == last.end_mark.index + 1
-            if adjacent and re.fullmatch(_COMMA_NUMBER, text := f"{last.value},{key.value}"):
+            text = f"{last.value},{key.value}" if adjacent and len(last.value) < 40 else ""
+            if re.fullmatch(_COMMA_NUMBER, text):
                 joined[-1] = last_key, ScalarNode(_TAG + "str", text, last.start_mark, key.end_mark)
                 continue
         joined.append((key, value))
@@ -149,6 +187,8 @@ def _explain(error: MarkedYAMLError, text: str) -> Unreadable:
     if (odd := text.find(":\N{NO-BREAK SPACE}", 0, mark.index)) >= 0:
         line = text.count("\n", 0, odd) + 1
         return Unreadable(line, "A no-break space follows the colon. Type an ordinary space.")
+    if rest_of_line.startswith("```"):
+        return Unreadable(mark.line + 1, "This line is a Markdown code fence. Remove it.")
     if "another document" in error.problem:
         return Unreadable(mark.line + 1, "A second document starts here. Keep one job in a file.")
     message = f"This is not valid YAML or JSON: {error.problem}"

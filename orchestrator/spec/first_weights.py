@@ -56,6 +56,8 @@ class Rule(Section):
 class InitFrom(Section):
     """Where the first weights come from."""
 
+    shorthands = (Text,)
+
     source: Text
     rules: tuple[Rule, ...] = ()
 

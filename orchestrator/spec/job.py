@@ -43,6 +43,10 @@ _PerRank = Annotated[int, Field(le=4096), BeforeValidator(read_whole)]
 
 
 class Ranks(Section):
+    """The fewest and the most training processes. A number stands for both."""
+
+    shorthands = (_RankCount,)
+
     min: _RankCount = 1
     max: _RankCount = 1
 
@@ -87,15 +91,21 @@ class Resources(Section):
 
 
 class Data(Section):
+    """How each rank loads its samples."""
+
     workers: Annotated[_PerRank, Field(ge=0)] = 0
 
 
 class Runtime(Section):
+    """The packages to install on a cluster, and further files that travel with the job."""
+
     pip: OneOrMore[Text] = ()
     include: OneOrMore[Text] = ()
 
 
 class Recovery(Section):
+    """When a rank counts as failed, and how often the run restarts."""
+
     max_restarts: Index = 3
     heartbeat_timeout: Seconds = 10.0
     stall_timeout: Seconds = 600.0
@@ -119,12 +129,12 @@ class Recovery(Section):
         return self.refill_after
 
 
-def _read_param(value: Any) -> Any:
+def read_param(value: Any) -> Any:
     """The value as it will come back from JSON, so that a resumed recipe gets what the first one got."""
     if isinstance(value, Mapping):
-        return {str(key): _read_param(item) for key, item in value.items()}
+        return {str(key): read_param(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_read_param(item) for item in value]
+        return [read_param(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, float) and math.isnan(value):
@@ -134,19 +144,19 @@ def _read_param(value: Any) -> Any:
     raise ValueError("must be made of numbers, text, true, false, null, lists and mappings.")
 
 
-def _read_variable_name(value: object) -> str:
+def read_variable_name(value: object) -> str:
     if not re.fullmatch(r"[^=\s\0]+", str(value)):
         raise ValueError("a variable's name cannot be empty, or hold a space or =.")
     return str(value)
 
 
-def _read_variable(value: object) -> str:
+def read_variable(value: object) -> str:
     if not isinstance(value, str | int | float | os.PathLike) or "\0" in str(value):
         raise ValueError('must be text or a number. Write "" for an empty variable.')
     return str(value)
 
 
-def _read_command(value: object) -> object:
+def read_command(value: object) -> object:
     """A line for the shell, or a list of words that no shell reads."""
     words = value if isinstance(value, list | tuple) else [value]
     if value is None:
@@ -162,14 +172,14 @@ def _read_command(value: object) -> object:
     return tuple(map(str, words)) if words is value else str(value)
 
 
-def _read_exact(value: object) -> object:
+def read_exact(value: object) -> object:
     try:
         return read_flag(value)
     except ValueError:
         return read_choice(value, ("auto", "true", "false"))
 
 
-def _read_step_marker(value: object) -> StepMarkerLocation:
+def read_step_marker(value: object) -> StepMarkerLocation:
     try:
         return StepMarkerLocation(int(str(value)) if str(value).isdecimal() else str(value))
     except ValueError:
@@ -192,14 +202,14 @@ _FOR_RECIPES = (
     *("compile", "exact", "init_from", "parallel", "checkpoint", "evaluate", "profile", "loggers"),
 )
 
-_Command = Annotated[str | tuple[str, ...] | None, BeforeValidator(_read_command)]
-_Param = Annotated[Any, BeforeValidator(_read_param)]
-_VariableName = Annotated[str, BeforeValidator(_read_variable_name)]
-_Variable = Annotated[str, BeforeValidator(_read_variable)]
+_Command = Annotated[str | tuple[str, ...] | None, BeforeValidator(read_command)]
+_Param = Annotated[Any, BeforeValidator(read_param)]
+_VariableName = Annotated[str, BeforeValidator(read_variable_name)]
+_Variable = Annotated[str, BeforeValidator(read_variable)]
 _Backend = Annotated[TrainingSchedulerBackend, one_of(*TrainingSchedulerBackend)]
 _Precision = Annotated[Literal["fp32", "bf16", "fp16"], one_of("fp32", "bf16", "fp16")]
-_Exact = Annotated[Literal["auto"] | bool, BeforeValidator(_read_exact)]
-_StepMarker = Annotated[StepMarkerLocation, BeforeValidator(_read_step_marker), PlainSerializer(str)]
+_Exact = Annotated[Literal["auto"] | bool, BeforeValidator(read_exact)]
+_StepMarker = Annotated[StepMarkerLocation, BeforeValidator(read_step_marker), PlainSerializer(str)]
 
 
 class Job(Section):

@@ -15,6 +15,8 @@ from orchestrator.spec.problems import explain, show
 
 MOST_BYTES = 1 << 20
 MOST_PROBLEMS = 30
+_MOST_EXPLAINED = 200  # Each takes a search for the nearest setting.
+_LONGEST_PROBLEM = 2000
 _NEEDS = "A job needs at least name, recipe and steps, each written as key: value."
 
 
@@ -111,22 +113,31 @@ def _resolve(
     data, unfit = apply_overrides(data, read)
     origin = Origin(origin.file, origin.lines, tuple(read))
     problems = [*found, *((0, problem) for problem in unread + unfit)]
+    unexplained = 0
     try:
         job = Job.model_validate(data)
     except ValidationError as error:
-        for problem in explain(error, data):
+        unexplained = max(error.error_count() - _MOST_EXPLAINED, 0)
+        for problem in explain(error.errors(include_url=False)[:_MOST_EXPLAINED], data):
             line, place = origin.find(problem.setting or "")
             problems.append((line, f"{place}{problem}"))
     if problems:
-        raise _refusal(message for _, message in sorted(problems, key=lambda problem: problem[0]))
+        problems.sort(key=lambda problem: problem[0])
+        raise _refusal((message for _, message in problems), unexplained)
     return JobFile(job, folder, origin)
 
 
-def _refusal(problems: Iterable[str]) -> InputError:
+def _refusal(problems: Iterable[str], unexplained: int = 0) -> InputError:
     lines = list(dict.fromkeys(problems))
-    if len(lines) > MOST_PROBLEMS:
-        lines[MOST_PROBLEMS:] = [f"There are {len(lines) - MOST_PROBLEMS} more problems."]
-    return InputError("\n".join(map(_printable, lines)))
+    if more := len(lines[MOST_PROBLEMS:]) + unexplained:
+        lines[MOST_PROBLEMS:] = [f"There are {more:,} more problems."]
+    return InputError("\n".join(_printable(_shortened(line)) for line in lines))
+
+
+def _shortened(text: str) -> str:
+    """Keeps the place, which comes first, and the remedy, which comes last."""
+    half = _LONGEST_PROBLEM // 2
+    return text if len(text) <= _LONGEST_PROBLEM else f"{text[:half]}...{text[-half:]}"
 
 
 def _printable(text: str) -> str:

@@ -44,7 +44,7 @@ class WandbLogger(Section):
 Logger = TensorBoardLogger | MlflowLogger | WandbLogger
 
 
-def _one_or_more(value: object) -> object:
+def one_or_more(value: object) -> object:
     return [value] if isinstance(value, Mapping | Section) else as_list(value)
 
 
@@ -57,6 +57,6 @@ def _each_kind_once(loggers: tuple[Logger, ...]) -> tuple[Logger, ...]:
 
 Loggers = Annotated[
     tuple[Annotated[Logger, by_kind(Logger)], ...],
-    BeforeValidator(_one_or_more),
+    BeforeValidator(one_or_more),
     AfterValidator(_each_kind_once),
 ]

@@ -16,13 +16,16 @@ _ARGUMENTS = {
     "sgd": (*_SHARED, "momentum", "dampening", "nesterov"),
 }
 
+_Kind = Annotated[Literal["adamw", "adam", "sgd"], one_of(*_ARGUMENTS)]
 _Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(read_number)]
 
 
 class Optimizer(Section):
-    """An argument that is `None` was not given, and keeps torch's default."""
+    """The arguments have torch's names. One that is not given keeps torch's default."""
 
-    kind: Annotated[Literal["adamw", "adam", "sgd"], one_of(*_ARGUMENTS)] = "adamw"
+    shorthands = (_Kind,)
+
+    kind: _Kind = "adamw"
     clip_norm: Positive | None = None
     lr: NonNegative | None = None
     weight_decay: NonNegative | None = None

@@ -9,6 +9,8 @@ from orchestrator.spec.section import Section
 
 
 class Parallel(Section):
+    """How a model that is too large for one rank is split."""
+
     shard: Flag = False
     tensor: Count = 1
     pipeline: Count = 1

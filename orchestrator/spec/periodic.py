@@ -9,13 +9,14 @@ from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, fi
 
 from orchestrator.spec.scalars import (
     Count,
+    Flag,
     OneOrMore,
     Text,
     one_of,
     read_flag,
     read_seconds,
     read_whole,
-    refuse_comma,
+    refuse_separators,
     write_seconds,
 )
 from orchestrator.spec.section import Section
@@ -32,10 +33,10 @@ class Interval(Value):
         return write_seconds(self.count) if self.unit == "seconds" else f"{self.count} {self.unit}"
 
 
-def _read_interval(value: Any) -> Any:
+def read_interval(value: Any) -> Any:
     if value is None or isinstance(value, Interval):
         return value
-    refuse_comma(value)
+    refuse_separators(value)
     text = str(value).strip().lower()
     if text == "never":
         return None
@@ -49,13 +50,16 @@ def _read_interval(value: Any) -> Any:
     raise ValueError("must be whole steps (100), whole epochs (2 epochs), a time (10m) or never.")
 
 
+# `never` is read as None.
 _Every = Annotated[
-    Interval | None, BeforeValidator(_read_interval), PlainSerializer(str, when_used="unless-none")
+    Interval | None, BeforeValidator(read_interval), PlainSerializer(str, when_used="unless-none")
 ]
 
 
 class Best(Section):
     """The evaluation metric whose best checkpoint is kept."""
+
+    shorthands = (Flag, Text)
 
     metric: Text = "eval/loss"
     mode: Annotated[Literal["min", "max"], one_of("min", "max")] = Field(
@@ -88,7 +92,7 @@ class Best(Section):
 
 
 class Checkpointing(Section):
-    """`every` is `None` when the only checkpoint is the one at the end."""
+    """When to save, and what to keep. A run always ends with a checkpoint."""
 
     every: _Every = Interval(count=600.0, unit="seconds")
     keep: Count = 3
@@ -107,7 +111,7 @@ class Checkpointing(Section):
 
 
 class Evaluation(Section):
-    """`every` is `None` when the only evaluation is the one at the end."""
+    """When to evaluate before the end, and when to stop early."""
 
     every: _Every = None
     patience: Count | None = None

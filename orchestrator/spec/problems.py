@@ -1,10 +1,9 @@
 """Pydantic's errors in plain words: the setting, the value and the remedy."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.errors import InputError
@@ -34,9 +33,9 @@ def show(value: Any) -> str:
     return text if len(text) <= _MOST_SHOWN else text[: _MOST_SHOWN - 3] + "..."
 
 
-def explain(error: ValidationError, data: Mapping[str, Any]) -> list[InputError]:
+def explain(errors: Iterable[ErrorDetails], data: Mapping[str, Any]) -> list[InputError]:
     """One error for each thing that is wrong with `data`."""
-    problems = [_explain(details, Part(data)) for details in error.errors()]
+    problems = [_explain(details, Part(data)) for details in errors]
     # A misspelt setting is one problem, though it is also missing under its right name.
     guessed = {str(problem).rpartition("Did you mean ")[2].removesuffix("?") for problem in problems}
     return [

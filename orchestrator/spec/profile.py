@@ -14,6 +14,8 @@ MOST_STEPS = 1000  # The profiler keeps every operator's record in memory.
 class Profile(Section):
     """The steps that run under torch.profiler."""
 
+    shorthands = (Flag, Count)
+
     start: Count = 3  # The first ones allocate and compile.
     steps: Annotated[int, Field(ge=1, le=MOST_STEPS), BeforeValidator(read_whole)] = 3
     ranks: OneOrMore[Index] = (0,)

@@ -19,9 +19,12 @@ from orchestrator.spec.enums import fold
 T = TypeVar("T")
 
 MOST_WHOLE = 2**63 - 1
-_AMOUNT = r"(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d{1,3})?"
+YES, NO = ("true", "yes", "on"), ("false", "no", "off")
+DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.000)+")
+_AMOUNT = r"(\d[\d_]*(?:\.\d*)?|\.\d+)(e[-+]?\d{1,3})?"
+_LONGEST_AMOUNT = 200  # In characters. Decimal overflows on a million digits.
 _DURATION_PART = re.compile(rf"{_AMOUNT}\s*([a-z]+)\s*")
-_SECONDS_IN = {
+SECONDS_IN = {
     unit: Decimal(seconds)
     for seconds, units in {
         "0.001": "ms millisecond milliseconds",
@@ -32,7 +35,7 @@ _SECONDS_IN = {
     }.items()
     for unit in units.split()
 }
-_BYTES_IN = {"": 1, "b": 1} | {
+BYTES_IN = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in {"": 1000, "b": 1000, "i": 1024, "ib": 1024}.items()
@@ -73,8 +76,18 @@ def read_number(value: Any) -> float:
     raise ValueError("must be a finite number, such as 2, 0.5 or 1e-4.")
 
 
-def read_whole(value: Any) -> int:
+def refuse_separators(value: object) -> None:
+    """For a whole number, where 10.000 is as likely to be ten thousand as ten."""
     refuse_comma(value)
+    if isinstance(value, str) and DOTTED_THOUSANDS.fullmatch(value):
+        raise ValueError(
+            f"that point could mark decimals or thousands. Write {value.partition('.')[0]} "
+            f"or {value.replace('.', '_')}."
+        )
+
+
+def read_whole(value: Any) -> int:
+    refuse_separators(value)
     with suppress(ArithmeticError):
         # Decimal, because a float would round a large seed.
         number = Decimal(str(value))
@@ -86,9 +99,9 @@ def read_whole(value: Any) -> int:
 
 
 def read_flag(value: object) -> bool:
-    if str(value).lower() in ("true", "yes", "on"):
+    if str(value).lower() in YES:
         return True
-    if str(value).lower() in ("false", "no", "off"):
+    if str(value).lower() in NO:
         return False
     raise ValueError("must be true or false.")
 
@@ -110,8 +123,10 @@ def read_seconds(value: object) -> float:
     if re.fullmatch(_AMOUNT, text):
         text += "s"
     seconds, end = Decimal(0), 0
-    while (part := _DURATION_PART.match(text, end)) and part[3] in _SECONDS_IN:
-        seconds += Decimal(part[1] + (part[2] or "")) * _SECONDS_IN[part[3]]
+    while (
+        len(text) <= _LONGEST_AMOUNT and (part := _DURATION_PART.match(text, end)) and part[3] in SECONDS_IN
+    ):
+        seconds += Decimal(part[1] + (part[2] or "")) * SECONDS_IN[part[3]]
         end = part.end()
     if end < len(text) or not 0 < float(seconds) < math.inf:
         raise ValueError("must be a time above zero, such as 30s, 10m or 1h30m.")
@@ -129,9 +144,9 @@ def write_seconds(seconds: float) -> str:
 def read_bytes(value: object) -> int:
     refuse_comma(value)
     size = re.fullmatch(rf"{_AMOUNT}\s*([a-z]*)", str(value).strip().lower())
-    if not size or size[3] not in _BYTES_IN:
+    if not size or len(size[1]) > _LONGEST_AMOUNT or size[3] not in BYTES_IN:
         raise ValueError("must be a size, such as 512MiB, 4GiB or 4GB.")
-    return read_whole(int(Decimal(size[1] + (size[2] or "")) * _BYTES_IN[size[3]]))
+    return read_whole(int(Decimal(size[1] + (size[2] or "")) * BYTES_IN[size[3]]))
 
 
 def as_list(value: object) -> object:

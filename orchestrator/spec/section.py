@@ -22,6 +22,7 @@ class Section(Value):
     """A mapping in the job file."""
 
     is_default_kind: ClassVar[bool] = False
+    shorthands: ClassVar[tuple[Any, ...]] = ()  # The types that `expand` takes in place of a mapping.
 
     @classmethod
     def expand(cls, value: Any) -> Any:

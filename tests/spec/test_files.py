@@ -17,6 +17,7 @@ DATA = {"name": "café", "recipe": "r.py:R", "steps": 10000, "params": {"lr": 0.
         TEXT,
         TEXT.replace("\n", "\r\n"),
         "\ufeff" + TEXT,
+        "\ufeff\r\n" + TEXT.replace("\n", "  \r\n \r\n"),
         f"---\n# A comment\n{TEXT}...\n",
         TEXT.replace("10000", "10_000").replace("0.0001", "1e-4"),
         TEXT.replace("10000", '"10000"'),
@@ -42,6 +43,23 @@ def test_anchors_and_merge_keys(load):
     assert (params["a"]["x"], params["d"]["x"]) == (1, 9)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_alias_means_the_latest_anchor_of_its_name(load):
+    assert load("params: {a: &x 1, b: &x 2, c: *x}").job.params["c"] == 2
+
+
+def test_a_point_and_three_zeros_are_decimals_where_decimals_can_be(load):
+    job = load("optimizer: {clip_norm: 1.000}\nparams: {scale: 10.000}\nseed: 10.0").job
+    assert (job.optimizer.clip_norm, job.params, job.seed) == (1, {"scale": 10}, 10)
+
+
+def test_accents_and_spaces_in_the_path(tmp_path):
+    (folder := tmp_path / "Données d'été (2)").mkdir()
+    (folder / "mön job.YAML").write_bytes(TEXT.encode())
+    file = load_job(folder / "mön job.YAML")
+    assert (file.folder, file.job.model_dump(include=set(DATA))) == (folder, DATA)
+
+
 def multiplied(link):
     lines = [f"  a{n}: &a{n} {link.format(', '.join([f'*a{n - 1}'] * 9))}" for n in range(1, 12)]
     return "\n".join(["params:", "  a0: &a0 {x: 1}", *lines])
@@ -62,6 +80,10 @@ def multiplied(link):
         ("optimizer:\n  lr: 0,001", 'job.yaml:5: optimizer.lr is "0,001", but a number takes no comma.'),
         ("optimizer: {lr: 0,001}", 'job.yaml:4: optimizer.lr is "0,001", but a number takes no comma.'),
         ("params: {dropout: 0,1}", "job.yaml:4: params.dropout is 0,1, with a comma."),
+        ("seed: 10.000", "could mark decimals or thousands. Write 10 or 10_000."),
+        ("checkpoint: {every: 1.000}", "could mark decimals or thousands. Write 1 or 1_000."),
+        ("batching:\n\u00a0\u00a0size: 4", "job.yaml:5: This line is indented with no-break spaces."),
+        (b"```yaml\nname: a\n```", "job.yaml:1: This line is a Markdown code fence."),
         ("batching: {size: 4\nseed: 1", "that starts on line 4"),
         ("init_from: {source: a, rules: [{match: *.bias}]}", "Quote a value that starts with *."),
         ('storage: "C:\\work"', "single quotes"),
@@ -72,7 +94,6 @@ def multiplied(link):
         ("params: &a {b: *a}", "nested more than 50 deep"),
         ("params: &a {<<: *a}", "nested more than 50 deep"),
         pytest.param("params: " + "[" * 600 + "]" * 600, "nested more than 50 deep", id="deep"),
-        pytest.param(multiplied("[{}]"), "more than 200,000 values", id="aliases"),
         pytest.param(multiplied("{{<<: [{}]}}"), "more than 200,000 values", id="merges"),
         pytest.param("#" * 2**20, "job.yaml: The file is over 1 MiB.", id="large"),
     ],
