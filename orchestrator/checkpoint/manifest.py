@@ -2,24 +2,31 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import xxhash
-from pydantic import JsonValue
+from pydantic import JsonValue, ValidationError
+from pydantic_core import from_json
 
 from orchestrator.batching import Position
+from orchestrator.checkpoint.flaws import file_flaw, tensor_flaw, tree_flaw
 from orchestrator.checkpoint.tensorfile import Bytes
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, RunError
 from orchestrator.placement import Piece, Region, StoredTensor
 from orchestrator.spec import LrSchedulerRecordItem
 from orchestrator.value import Value
 
 FORMAT = 1
 FOLDER = "checkpoints"
+MOST_MANIFEST_BYTES = 2 * 2**30
 
 # Every key that a save writes, and the store's drafts of them. Nothing else is ever deleted.
+_NUMBER = r"(?:0|[1-9][0-9]{0,18})"
 _OWN_KEY = re.compile(
-    rf"{FOLDER}/(?:frozen/)?step-(\d+)-(\d+)\.(\d+)[/-](?:manifest\.json|rank-\d+\.safetensors)(?:\.\w+\.draft)?"
+    rf"{FOLDER}/(?P<frozen>frozen/)?step-(?P<step>[0-9]{{8}}|[1-9][0-9]{{8,18}})"
+    rf"-(?P<owner>{_NUMBER})\.(?P<attempt>{_NUMBER})"
+    rf"(?(frozen)-|/)(?:rank-{_NUMBER}\.safetensors|(?<=/)manifest\.json)(?:\.\w+\.draft)?"
 )
 
 
@@ -45,7 +52,7 @@ class SaveId(NamedTuple):
     @classmethod
     def of_key(cls, key: str) -> Self | None:
         match = _OWN_KEY.fullmatch(key)
-        return cls(*map(int, match.groups())) if match else None
+        return cls(*map(int, match.group(*cls._fields))) if match else None
 
     @property
     def folder(self) -> str:
@@ -126,8 +133,22 @@ class Manifest(Value):
         return {piece_name(key, piece): piece for key in self.frozen for piece in self.tensors[key].pieces}
 
     def encode(self) -> bytes:
+        """A RunError, rather than bytes that could not be read back."""
+        unsaved = f"Step {self.id.step} was not saved"
+        if flaw := self._first_flaw():
+            raise RunError(f"{unsaved}: its manifest {flaw}. Check that the ranks build the same state.")
+        try:  # The parser limits the depth, and the state lies one level down.
+            from_json(f"[{self.state.model_dump_json()}]")
+        except ValueError:
+            raise RunError(f"{unsaved}: its state is nested too deeply. Flatten extra_state().") from None
         fields = json.loads(self.model_dump_json())
-        return json.dumps(fields | {"hash": digest(json.dumps(fields).encode())}).encode()
+        data = json.dumps(fields | {"hash": digest(json.dumps(fields).encode())}).encode()
+        if len(data) > MOST_MANIFEST_BYTES:
+            raise RunError(
+                f"{unsaved}: its manifest takes {len(data):,} bytes, and may take {MOST_MANIFEST_BYTES:,}. "
+                "Keep long lists in extra_state() as tensors, or shard over fewer ranks."
+            )
+        return data
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
@@ -139,12 +160,44 @@ class Manifest(Value):
             raise Damaged("its manifest cannot be read") from None
         if claimed != digest(text.encode()):
             raise Damaged("its manifest does not match its hash")
+        if type(fields.get("format")) is not int or fields["format"] < 1:
+            raise Damaged("its manifest names no format")
         if fields["format"] > FORMAT:
             raise InputError(
                 f"A checkpoint is in format {fields['format']}, and this version reads up to {FORMAT}. "
                 "Upgrade orchestrator."
             )
-        return cls.model_validate_json(text)
+        try:
+            manifest = cls.model_validate_json(text)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise Damaged(f"its manifest cannot be read at {place!r:.200} ({first['msg']:.200})") from None
+        if flaw := manifest._first_flaw():
+            raise Damaged(f"its manifest {flaw}")
+        return manifest
+
+    def _first_flaw(self) -> str | None:
+        return next(filter(None, self._flaws()), None)
+
+    def _flaws(self) -> Iterator[str | None]:
+        """The hash shows only that a manifest is as it was written, not that a save wrote it."""
+        progress = self.state.progress
+        if progress.step != self.id.step:
+            yield f"is for step {self.id.step}, and has the state of step {progress.step}"
+        if min(progress.position.epoch, progress.position.offset) < 0:
+            yield "has a place before the start of the data"
+        for file, record in self.files.items():
+            if not (SaveId.of_key(file) and file.endswith(".safetensors")):
+                yield f"points to {file!r:.200}, which is not a checkpoint's file"
+            yield file_flaw(file, record.header_size, record.size)
+        data_in = {file: range(record.header_size, record.size) for file, record in self.files.items()}
+        for key, stored in self.tensors.items():
+            yield tensor_flaw(key, stored, data_in)
+        for key in (*self.frozen, *self.state.weights.values()):
+            if key not in self.tensors:
+                yield f"names the tensor {key!r:.200}, and does not have it"
+        yield tree_flaw(self.state.tree)
 
 
 class Part(Value):

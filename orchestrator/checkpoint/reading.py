@@ -3,17 +3,30 @@
 import math
 from functools import lru_cache
 
-from orchestrator.checkpoint.manifest import Damaged, Manifest, SaveId, digest
+from orchestrator.checkpoint.manifest import MOST_MANIFEST_BYTES, Damaged, Manifest, SaveId, digest
 from orchestrator.checkpoint.tensorfile import Bytes, read_placed
 from orchestrator.placement import Materialize, Region
 from orchestrator.store import Store
 
+_SMALL_BYTES = 2**20  # Most manifests are smaller, and take one request.
+
 
 def read_manifest(store: Store, save: SaveId) -> Manifest:
     try:
-        return Manifest.decode(store.get(save.manifest_key))
+        manifest = Manifest.decode(_get_within_limit(store, save.manifest_key))
     except FileNotFoundError:
         raise Damaged("its manifest is missing") from None
+    if manifest.id != save:
+        raise Damaged(f"its manifest belongs in {manifest.id.folder}")
+    return manifest
+
+
+def _get_within_limit(store: Store, key: str) -> bytes:
+    if len(start := store.get_range(key, 0, _SMALL_BYTES)) < _SMALL_BYTES:
+        return start
+    if store.get_range(key, MOST_MANIFEST_BYTES, MOST_MANIFEST_BYTES + 1):
+        raise Damaged(f"its manifest is over {MOST_MANIFEST_BYTES:,} bytes, which no save writes")
+    return store.get(key)
 
 
 def find_damage(store: Store, save: SaveId) -> str | None:

@@ -1,5 +1,6 @@
 """Tensors described without their data: what they are, and where their bytes lie."""
 
+import itertools
 import math
 from typing import Annotated
 
@@ -70,6 +71,23 @@ class StoredTensor(TensorInfo):
     """A whole tensor, as the pieces that tile it."""
 
     pieces: tuple[Piece, ...]
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the pieces are the cells of a grid over the tensor, each once, as every layout cuts it."""
+        axes = len(self.shape)
+        if any(len(piece.start) != axes or len(piece.shape) != axes for piece in self.pieces):
+            return False
+        if 0 in self.shape:
+            return all(0 in piece.shape for piece in self.pieces)
+        cells = 1
+        for axis, size in enumerate(self.shape):
+            stretches = sorted({(piece.start[axis], piece.shape[axis]) for piece in self.pieces})
+            edges = [0, *itertools.accumulate(length for _, length in stretches)]
+            if edges != [*(start for start, _ in stretches), size]:
+                return False
+            cells *= len(stretches)
+        return cells == len(self.pieces) == len({piece.start for piece in self.pieces})
 
 
 class WeightLocation(Value):
