@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import TypeVar
 
-from pydantic import ValidationError
-
 from orchestrator.errors import InputError, RunError
 from orchestrator.runs.code import Code
 from orchestrator.runs.records import (
@@ -43,6 +41,10 @@ def owner_key(owner: int, name: str) -> str:
 def profile_key(owner: int, attempt: int, rank: int) -> str:
     """TensorBoard's profiler takes what comes before the first dot for the worker's name."""
     return f"profiles/rank-{rank}.{owner}-{attempt}.pt.trace.json"
+
+
+def is_request_key(key: str) -> bool:
+    return re.fullmatch(r"owners/[0-9]+/requests/[0-9]+-[0-9a-f]{32}\.json", key) is not None
 
 
 def code_key(digest: str) -> str:
@@ -113,6 +115,8 @@ class RunFolder:
             owner = last[0]
         line = {owner: math.inf}
         while (launch := self.launch(owner)) and launch.branch:
+            if launch.branch.owner >= owner:
+                raise RunError(f"{self.store.url}/{owner_key(owner, 'launch.json')} is damaged.")
             line[launch.branch.owner] = min(launch.branch.step, line[owner])
             owner = launch.branch.owner
         return dict(sorted(line.items()))
@@ -195,5 +199,5 @@ class RunFolder:
             return kind.model_validate_json(data)
         except FileNotFoundError:
             return None
-        except (ValidationError, json.JSONDecodeError):
+        except (ValueError, AttributeError, TypeError, RecursionError):  # Not JSON, or of another shape.
             raise RunError(f"{self.store.url}/{key} is damaged.") from None

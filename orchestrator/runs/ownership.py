@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from orchestrator.errors import InputError, RunError
 from orchestrator.process import ProcessId
 from orchestrator.runs.code import Code
-from orchestrator.runs.folder import RunFolder, code_key, owner_key
+from orchestrator.runs.folder import RunFolder, code_key, is_request_key, owner_key
 from orchestrator.runs.records import Claim, Launch, Request, Status
 from orchestrator.runs.segments import Allowance, SegmentWriter
 from orchestrator.store import Unreachable, patiently
@@ -137,7 +137,7 @@ class Ownership:
     def _fetch_requests(self) -> None:
         store = self.hasty.store
         for key in store.list(self.key("requests")):
-            if key.endswith(".json"):
+            if is_request_key(key):
                 with contextlib.suppress(ValidationError):  # A later version may ask for other things.
                     self._requests.append(Request.model_validate_json(store.get(key)))
                 store.delete(key)

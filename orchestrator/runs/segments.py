@@ -1,6 +1,7 @@
 """A growing list of JSON lines in a store that cannot append."""
 
 import contextlib
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -69,9 +70,7 @@ class Allowance:
         self._kept.append((key, size))
         self._bytes += size
         while self._unlisted:
-            earlier = {
-                k: size for k, size in self._store.list(self._unlisted[-1]).items() if k.endswith(".jsonl")
-            }
+            earlier = _list_segments(self._store, self._unlisted[-1])
             self._kept.extendleft(reversed(earlier.items()))
             self._bytes += sum(earlier.values())
             self._unlisted.pop()
@@ -83,9 +82,15 @@ class Allowance:
 def read_segments(store: Store, folder: str, read: dict[str, int] | None = None) -> Iterator[bytes]:
     """`read` has the bytes already seen of each segment. They are skipped, and it is moved on."""
     read = {} if read is None else read
-    for key, size in store.list(folder).items():
-        if key.endswith(".jsonl") and size > (start := read.get(key, 0)):
+    for key, size in _list_segments(store, folder).items():
+        if size > (start := read.get(key, 0)):
             with contextlib.suppress(FileNotFoundError):  # An allowance has just run out.
                 *lines, cut_off = (data := store.get(key)[start:]).split(b"\n")
                 read[key] = start + len(data) - len(cut_off)
                 yield from lines
+
+
+def _list_segments(store: Store, folder: str) -> dict[str, int]:
+    """Any other file there, such as somebody's copy of a segment, is neither read nor deleted."""
+    own = re.compile(rf"{re.escape(folder)}/[0-9]{{8,}}\.jsonl")
+    return {key: size for key, size in store.list(folder).items() if own.fullmatch(key)}
