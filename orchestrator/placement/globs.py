@@ -1,14 +1,22 @@
 """Shell-style patterns over tensor names, in which `*` also crosses dots."""
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Iterable
+
+_STAR_OR_SET = re.compile(r"\*|\[!?+\]?+[^\]]*\]")
 
 
 def compile_glob(glob: str) -> re.Pattern[str]:
     """A pattern for `fullmatch`, with a group for each `*`."""
+    stars = [found.start() for found in _STAR_OR_SET.finditer(glob) if found[0] == "*"]
+    parts = (glob[start + 1 : stop] for start, stop in itertools.pairwise([-1, *stars, len(glob)]))
     # translate() ends in a two-character anchor, which cannot stay in the middle.
-    return re.compile("(.*?)".join(fnmatch.translate(part)[:-2] for part in glob.split("*")))
+    first, *rest = (fnmatch.translate(part)[:-2] for part in parts)
+    # A part's first place is as good as any later one, and trying them all takes exponential time.
+    middle = "".join(f"(?>(.*?){part})" for part in rest[:-1])
+    return re.compile(first + middle + (f"(.*?){rest[-1]}" if rest else ""))
 
 
 def carry_over(match: re.Match[str], template: str) -> str:
