@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from samples import IGNORED, Sample, SampleReader, pad
+from samples import IGNORED, Sample, SampleReader, as_number, pad
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orchestrator import Loss, Recipe
+
+LORA_NUMBERS = {"r", "lora_alpha", "lora_dropout"}
 
 
 class FineTune(Recipe):
@@ -30,7 +32,8 @@ class FineTune(Recipe):
         model = AutoModelForCausalLM.from_pretrained(self.name, **self.model_kwargs)
         if self.lora is None:
             return model
-        return get_peft_model(model, LoraConfig(**{"task_type": "CAUSAL_LM"} | self.lora))
+        numbers = {key: as_number(self.lora[key]) for key in self.lora.keys() & LORA_NUMBERS}
+        return get_peft_model(model, LoraConfig(**{"task_type": "CAUSAL_LM"} | self.lora | numbers))
 
     def dataset(self, split: str) -> list[Sample] | None:
         return self.splits.get(split)

@@ -3,6 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,23 +29,31 @@ class _BadLine(Exception):
     """What is wrong with a line, and the remedy."""
 
 
+def as_number(value: Any) -> Any:
+    """Under `params`, a number in quotes arrives as text, and 1e3 as a float. Anything else is left alone."""
+    if isinstance(value, str | float):
+        with suppress(ValueError):
+            return int(number) if (number := float(value)).is_integer() else number
+    return value
+
+
 class SampleReader:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, too_long: str) -> None:
-        most = tokenizer.model_max_length
+        most, max_length = tokenizer.model_max_length, as_number(max_length)
         if not isinstance(max_length, int) or not 2 <= max_length <= most:
             raise InputError(
                 f"params.max_length is {max_length!r}. Give a whole number from 2 to the model's {most}.",
                 setting="params.max_length",
             )
-        if too_long not in ("error", "truncate", "skip"):
+        if str(too_long).lower() not in ("error", "truncate", "skip"):
             raise InputError(
                 f"params.too_long is {too_long!r}. Give error, truncate or skip.", setting="params.too_long"
             )
-        self.tokenizer, self.max_length, self.too_long = tokenizer, max_length, too_long
+        self.tokenizer, self.max_length, self.too_long = tokenizer, max_length, too_long.lower()
 
     def read_splits(self, data: str, eval_data: str | float) -> dict[str, list[Sample]]:
         """`eval_data` is a file, or the share of `data` to hold out, evenly spread through it."""
-        samples = self.read(data)
+        samples, eval_data = self.read(data), as_number(eval_data)
         if isinstance(eval_data, str):
             return {"train": samples, "eval": self.read(eval_data)}
         if not isinstance(eval_data, int | float) or not 0 <= eval_data < 1:
@@ -119,7 +128,7 @@ class SampleReader:
             )
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise _BadLine('"messages" is not a list of {"role": ..., "content": ...}. Write it as one.')
-        chat = [{key: _text(message, key) for key in ("role", "content")} for message in messages]
+        chat = [{"role": _text(each, "role").lower(), "content": _text(each, "content")} for each in messages]
         replies = [place for place, message in enumerate(chat) if place and message["role"] == "assistant"]
         if not replies:
             raise _BadLine('no message has the role "assistant" after a prompt. Add the reply to learn.')
@@ -176,16 +185,31 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def _parse(line: str) -> dict[str, Any]:
     try:
-        record = json.loads(line)
+        record = json.loads(line, object_pairs_hook=_each_field_once)
     except json.JSONDecodeError as error:
+        if line[error.pos :].startswith("\t"):
+            raise _BadLine(
+                f"there is a tab inside quotes, at column {error.colno}. Write it as \\t."
+            ) from None
         raise _BadLine(
             f"this is not JSON ({error.msg}: column {error.colno}). Write one whole object on each line."
         ) from None
+    except (RecursionError, ValueError):
+        raise _BadLine("a value is nested too deeply, or a number is too long. Remove it.") from None
     if not isinstance(record, dict):
         raise _BadLine(f"this is not a JSON object. Write each line as {_FORMS}.")
     fields = [field for field in ("text", "prompt", "completion", "messages") if field in record]
     if fields not in (["text"], ["prompt", "completion"], ["messages"]):
         raise _BadLine(f"the fields are {json.dumps(list(record))}. Write exactly one of {_FORMS}.")
+    return record
+
+
+def _each_field_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for field, value in pairs:
+        if field in record:
+            raise _BadLine(f"{json.dumps(field):.40} is there twice. Keep one.")
+        record[field] = value
     return record
 
 

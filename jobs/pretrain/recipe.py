@@ -1,6 +1,7 @@
 """Pre-trains a small GPT on a file of tokens."""
 
 import torch
+from numeric_params import read_counts, read_number
 from token_file import Windows, open_tokens, python_docs
 from torch import nn
 from torch.nn import functional
@@ -53,6 +54,9 @@ class Pretrain(Recipe):
         heads: int = 4,
         eval_share: float = 0.05,
     ) -> None:
+        vocabulary, length, width, layers, heads = read_counts(
+            vocabulary=vocabulary, length=length, width=width, layers=layers, heads=heads
+        )
         if width % heads:
             raise InputError(
                 f"params.width is {width}. Make it a multiple of params.heads, {heads}.",
@@ -60,7 +64,7 @@ class Pretrain(Recipe):
             )
         self.shape = (vocabulary, length, width, layers, heads)
         windows = Windows(open_tokens(tokens or python_docs()), length, vocabulary)
-        self.splits = windows.split(eval_share)
+        self.splits = windows.split(read_number("eval_share", eval_share))
 
     def model(self) -> nn.Module:
         return Gpt(*self.shape)

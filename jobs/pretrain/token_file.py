@@ -11,6 +11,9 @@ from torch.utils.data import Dataset, Subset
 
 from orchestrator import InputError
 
+# Any bytes pass for uint16 ids, so with a large vocabulary these would train on noise.
+_NOT_TOKENS = {".txt", ".md", ".csv", ".json", ".jsonl", ".npz", ".pt", ".gz", ".zip", ".parquet"}
+
 
 def python_docs() -> Path:
     """Python's language reference, a byte to a token. The file is written on first use."""
@@ -27,10 +30,11 @@ def python_docs() -> Path:
 
 def open_tokens(file: str | Path) -> np.memmap:
     path = Path(file).expanduser()
+    suffix = path.suffix.lower()
     try:
-        tokens = (
-            np.lib.format.open_memmap(path, "r") if path.suffix == ".npy" else np.memmap(path, "<u2", "r")
-        )
+        if suffix in _NOT_TOKENS:
+            raise ValueError(f"a {suffix} file holds text or an archive")
+        tokens = np.lib.format.open_memmap(path, "r") if suffix == ".npy" else np.memmap(path, "<u2", "r")
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise ValueError(f"it holds {tokens.dtype} in the shape {tokens.shape}")
     except (OSError, ValueError) as error:
