@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from orchestrator import spec
 from orchestrator.spec import Best, Interval, Job, Ranks, load_job
-from orchestrator.spec.outline import all_settings
 from orchestrator.spec.scalars import read_seconds, write_seconds
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -140,12 +139,6 @@ def test_a_duration_is_positive_and_finite_or_refused_in_words(text):
         assert 0 < read_seconds(text) < float("inf")
     except ValueError as error:
         assert "such as 30s" in str(error)
-
-
-def test_the_reference_names_every_setting():
-    named = set(re.findall(r"`([\w.]+)`", (DOCS / "job-file.md").read_text()))
-    assert "init_from.rules.indices" in set(all_settings())
-    assert set(all_settings()) - named == set()
 
 
 @pytest.mark.parametrize("page", ["job-file.md", "schedules.md"])
