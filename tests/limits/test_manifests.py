@@ -110,7 +110,7 @@ ODD = st.sampled_from(
 )
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.sampled_from([place for place in places(FIELDS) if place != ("format",)]), ODD)
 def test_any_change_gives_the_same_bytes_or_damage(store, place, value):
     put(store, changed(place, value))

@@ -1,6 +1,5 @@
 """docs/job-file.md says what the models say, and the code uses every setting."""
 
-import ast
 import re
 from pathlib import Path
 
@@ -123,20 +122,20 @@ def test_each_kind_is_listed_with_its_settings(section):
     }
 
 
-def attributes(tree):
-    return {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+def attributes(code):
+    return set(re.findall(r"\.(\w+)", re.sub(r'"[^"\n]*"|#.*|(?m:^from .*)', "", code)))
 
 
 def test_every_setting_is_read_by_the_code_that_acts():
     """A setting that only its model mentions would be accepted and then ignored."""
     read, properties = set(), {}
     for file in (ROOT / "orchestrator").rglob("*.py"):
-        tree = ast.parse(file.read_bytes())
+        text = file.read_text()
         if file.parent.name != "spec":
-            read |= attributes(tree)
+            read |= attributes(text)
         else:
-            functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-            properties |= {f.name: attributes(f) for f in functions if "@property" in ast.unparse(f)}
+            bodies = re.findall(r"@property\n +def (\w+)(.*?)\n\n", text + "\n", re.DOTALL)
+            properties |= {name: attributes(body) for name, body in bodies}
     read |= {name for used in read & set(properties) for name in properties[used]}
     # These go to torch all together.
     for_torch = {name for name in SETTINGS if name.startswith("optimizer.")} - {"optimizer.clip_norm"}

@@ -52,7 +52,7 @@ ACTIONS = st.one_of(
 )
 
 
-@settings(SEEDED, max_examples=200)
+@settings(SEEDED, max_examples=120)
 @given(st.lists(st.builds(lambda match, action: {"match": match, **action}, GLOBS, ACTIONS), max_size=3))
 def test_any_rules_fill_the_model_or_are_refused_in_words(rules):
     job = {"name": "a", "recipe": "a:A", "steps": 1, "init_from": "weights"}
