@@ -1,8 +1,10 @@
 """A process's identity, which a later one with the same pid does not share, and its global settings."""
 
 import contextlib
+import ctypes
 import gc
 import os
+import platform
 import socket
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -12,6 +14,8 @@ from typing import Self
 import psutil
 
 from orchestrator.value import Value
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class ProcessId(Value):
@@ -79,6 +83,16 @@ def importing(*, for_good: bool = False) -> Iterator[None]:
             gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand a step's tensors back to the kernel, and the next step would fault them in again.
+
+    Tensors above 32 MiB are still mapped one by one.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**30)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def _started_s(process: psutil.Process) -> float:

@@ -25,6 +25,9 @@ _TORCHRUN = (
 _VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
+    # Our ranks set glibc up like this by themselves, so the peers get it too.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
     # With the store that torchrun shares by default, restarted Gloo ranks find the addresses of the dead.
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds Ray to loopback.

@@ -5,6 +5,7 @@ shrink, so it is given back and the ranks are placed one by one. For that moment
 turn, and every other job that waits withdraws its own group.
 """
 
+import math
 import time
 import uuid
 
@@ -21,6 +22,10 @@ class Gang:
     def __init__(self, bundle: dict[str, float], per_node: int | None, together: int) -> None:
         self._per_bundle = per_node or together
         self._bundle = {name: amount * self._per_bundle for name, amount in bundle.items()}
+        if self._bundle.get("GPU", 0) > 1:  # Ray takes no fraction above one.
+            self._bundle["GPU"] = math.ceil(self._per_bundle / max(int(1 / bundle["GPU"] + 1e-6), 1)) * max(
+                bundle["GPU"], 1
+            )
         self._per_node = per_node
         self._probe: PlacementGroup | None = None
         self._turn = SharedValue("orchestrator turn")

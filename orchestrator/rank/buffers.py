@@ -10,6 +10,8 @@ from torch import nn
 
 from orchestrator.rank.torch_private import own_buffers
 
+_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
+
 
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
@@ -18,14 +20,13 @@ class Buffers:
         self._places: dict[str, tuple[nn.Module, str]] = {}
         self._homes: dict[str, torch.Tensor] = {}
 
-    @torch.no_grad()
     def mark(self) -> None:
         """Remembers the present values."""
         self._places = dict(self._find())
         marked, self._marked = self._marked, {}
         self._homes = {name: getattr(*place) for name, place in self._places.items()}
-        for name, live in self._homes.items():
-            copy = marked.get(name)
+        for name, home in self._homes.items():
+            live, copy = home.detach(), marked.get(name)
             self._marked[name] = copy.copy_(live) if copy is not None and _alike(live, copy) else live.clone()
 
     def changes(self) -> dict[str, torch.Tensor]:
@@ -41,14 +42,15 @@ class Buffers:
     def rewind(self) -> None:
         self.apply(self._marked)
 
-    @torch.no_grad()
     def apply(self, values: Mapping[str, torch.Tensor]) -> None:
         for name, live, _ in self._pairs():
             if name in values:
                 home = self._homes[name]
                 if live is not home:  # What a module assigned may be a view of a weight, or of the batch.
                     setattr(*self._places[name], home)
-                home.data.copy_(values[name])  # Unseen by autograd: a pipeline's backward is still due.
+                home.data.copy_(
+                    values[name].detach()
+                )  # Unseen by autograd: a pipeline's backward is still due.
 
     def _pairs(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
         """A buffer that has changed shape is a cache, which its module keeps in step with other fields."""
@@ -62,7 +64,7 @@ class Buffers:
             for name, buffer in own_buffers(module).items():
                 if buffer is not None and is_writable(buffer):
                     yield f"{prefix}.{name}", (module, name)
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            if isinstance(module, _EMBEDDINGS) and module.max_norm is not None:
                 yield f"{prefix}.weight", (module, "weight")  # It rescales the rows that it looks up.
 
 

@@ -77,21 +77,23 @@ class Group:
             self._run(tensor, _broadcast(tensor, source))
 
     def all_to_all(self, received: torch.Tensor, sent: torch.Tensor, from_each: Sequence[int]) -> None:
-        """Sends each rank an even share of `sent`. `from_each` counts the elements that come back."""
+        """Sends each peer an even share of `sent`. `from_each` counts the elements that come back.
+
+        This rank's own place in `received` may be left as it was.
+        """
         share, rank, size = sent.numel() // self.size, self.rank, self.size
         if not _is_long(received, max(from_each)):
             self._run(received, _all_to_all(received, sent, from_each, [share] * size))
             return
         # Gloo would copy this rank's own share before it sent any. So one round goes up, and one down.
-        below, own, above = received.split([sum(from_each[:rank]), share, sum(from_each[rank + 1 :])])
-        lower, kept, higher = sent.split([share * rank, share, share * (size - rank - 1)])
+        below, _, above = received.split([sum(from_each[:rank]), share, sum(from_each[rank + 1 :])])
+        lower, _, higher = sent.split([share * rank, share, share * (size - rank - 1)])
         is_below, is_above = [n < rank for n in range(size)], [n > rank for n in range(size)]
         self._run(
             received,
             _all_to_all(below, higher, list(map(mul, from_each, is_below)), [share * n for n in is_above]),
             _all_to_all(above, lower, list(map(mul, from_each, is_above)), [share * n for n in is_below]),
         )
-        own.copy_(kept)
 
     def all_gather(self, whole: torch.Tensor) -> None:
         """Each rank has filled its own even share of `whole`, and gets the others'."""
@@ -192,6 +194,7 @@ class _Board(dist.Store):  # type: ignore[name-defined, misc]
         self.wait([key])
         return self._values[self._attempt, key]
 
-    def wait(self, keys: list[str], timeout: timedelta = _FORMING) -> None:
-        if not self._link.await_news(lambda: self.check(keys), _FORMING.total_seconds()):
+    def wait(self, keys: list[str], timeout: timedelta = FOREVER) -> None:
+        """A peer may be long in coming, as NCCL connects in its first collective. A new order ends the wait."""
+        if not self._link.await_news(lambda: self.check(keys), FOREVER.total_seconds()):
             raise RuntimeError(f"No peer published {keys}.")

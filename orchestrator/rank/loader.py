@@ -145,8 +145,14 @@ class _Kitchen(Dataset[Any]):
     def _batch(self, portion: Portion) -> Any:
         job, recipe = self._ingredients.job, self._ingredients.recipe
         recipe.context.step = portion.step  # A loader process runs ahead, on a copy of the recipe.
+        dataset, is_collated = (
+            self._ingredients.datasets[portion.split],
+            not isinstance(job.batching, NoBatching),
+        )
+        if is_collated and self._is_default("collate") and _is_table(dataset):
+            return [column[list(portion.indices)] for column in dataset.tensors]  # As its rows would stack.
         samples = [self._sample(portion.split, portion.epoch, index) for index in portion.indices]
-        if isinstance(job.batching, NoBatching):
+        if not is_collated:
             # A pass may change its batch in place, which must not reach this rank's dataset.
             return own_copy(samples[0])
         if not self._is_default("collate"):
@@ -179,6 +185,13 @@ class _Kitchen(Dataset[Any]):
             raise InputError(
                 f"The default {hook}() cannot {task}: {error}. Give the recipe {remedy}.", setting="recipe"
             ) from None
+
+
+def _is_table(dataset: Any) -> bool:
+    return type(dataset) is TensorDataset and all(
+        type(column) is torch.Tensor and column.layout == torch.strided and column.is_contiguous()
+        for column in dataset.tensors
+    )
 
 
 class _Queue:

@@ -4,7 +4,7 @@ Each rank sums its own subtrees of the tree in `batching.shares`. Then it finish
 the gradient, and shares that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -47,12 +47,12 @@ class GradientSum:
             if gradient is None:
                 view.zero_()
             else:  # Autograd's tensors may be sparse, shared or of stride 0, so nothing is summed in them.
-                torch.mul(gradient.to_dense().to(view.dtype), weight, out=view)
+                is_ready = gradient.layout == torch.strided and gradient.dtype == view.dtype
+                torch.mul(gradient if is_ready else gradient.to_dense().to(view.dtype), weight, out=view)
                 used.append(place)
         self._tree.push(Subtree(number, 1), flat)
         return used
 
-    @torch.no_grad()
     def finish(self, count: int, divisor: float, used: Sequence[int]) -> None:
         """Gives the `used` parameters the sum of all ranks' `count` micro-batches over `divisor`."""
         if self._group.size == 1:
@@ -62,16 +62,20 @@ class GradientSum:
         else:
             total = self._exchange(count, divisor)
         for place in used:
-            self.parameters[place].grad = total.views[place].to(self.parameters[place].dtype)
+            parameter, view = self.parameters[place], total.views[place]
+            parameter.grad = view if view.dtype == parameter.dtype else view.to(parameter.dtype)
 
     def _exchange(self, count: int, divisor: float) -> _Flat:
+        """The result takes the place of this rank's last subtree, whose own slice then never moves."""
         group = self._group
         self._spare += self._lent
+        self._lent = []
         own = [flat for _, flat in self._tree.open]
         self._tree.open.clear()
+        total = own[-1] if own else self._take()
+        result = self._own_slice(total)
         theirs = [subtrees_of(run_of(rank, group.size, count)) for rank in range(group.size)]
         slices: dict[Subtree, torch.Tensor] = {}
-        self._lent = []
         for turn in range(max(map(len, theirs))):
             senders = [subtrees[turn] for subtrees in theirs if turn < len(subtrees)]
             self._lent.append(self._take())
@@ -79,14 +83,22 @@ class GradientSum:
             sent = own[turn].whole if turn < len(own) else inbox.new_empty(0)
             group.all_to_all(inbox, sent, [self._slice * (turn < len(subtrees)) for subtrees in theirs])
             slices.update(zip(senders, inbox.split(self._slice), strict=True))
-            self._spare += own[turn : turn + 1]
-        tree: Tree[torch.Tensor] = Tree(torch.Tensor.add_)
+            if turn < len(own) - 1:
+                slices[theirs[group.rank][turn]].copy_(self._own_slice(own[turn]))
+                self._spare.append(own[turn])
+        slices.update(dict.fromkeys(theirs[group.rank][-1:], result))
+        tree: Tree[torch.Tensor] = Tree(
+            lambda one, other: torch.add(one, other, out=other if other is result else one)
+        )
         for subtree in sorted(slices):
             tree.push(subtree, slices[subtree])
-        self._lent.append(total := self._take())
-        torch.div(tree.root(), divisor, out=total.whole.view(group.size, -1)[group.rank])
+        torch.div(tree.root(), divisor, out=result)
+        self._lent.append(total)
         group.all_gather(total.whole)
         return total
+
+    def _own_slice(self, flat: _Flat) -> torch.Tensor:
+        return flat.whole.view(self._group.size, -1)[self._group.rank]
 
     def _add(self, left: _Flat, right: _Flat) -> _Flat:
         left.whole.add_(right.whole)
@@ -101,6 +113,14 @@ class GradientSum:
         return _Flat(
             whole, [_view(whole[at:], p) for at, p in zip(self._offsets, self.parameters, strict=True)]
         )
+
+
+def total_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    """torch's, to the bit. That sorts them by device and dtype first, which takes longer than small norms."""
+    if gradients and gradients[0].is_cpu and len({each.dtype for each in gradients}) == 1:
+        norm: Callable[[torch.Tensor], torch.Tensor] = torch.linalg.vector_norm
+        return norm(torch.stack([norm(each) for each in gradients]))
+    return nn.utils.get_total_norm(gradients)
 
 
 def _view(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -73,6 +73,13 @@ def _number(value: Any, what: str) -> float | torch.Tensor:
         ) from None
 
 
+def step_means(scores: Sequence[Score]) -> dict[str, float | None]:
+    if len(scores) > 1:
+        return Means(scores).result()
+    weight, values = scores[0]  # Its own mean, without the cost of exact fractions.
+    return {name: value + 0.0 if weight and math.isfinite(value) else None for name, value in values.items()}
+
+
 class Means:
     """Sums without rounding, so the result does not depend on which rank added what."""
 

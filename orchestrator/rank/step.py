@@ -14,7 +14,7 @@ from orchestrator.errors import RunError
 from orchestrator.rank.attempt import Attempt
 from orchestrator.rank.layouts.interface import Outcome, Passes
 from orchestrator.rank.replica import Replica
-from orchestrator.rank.scores import NO_HARM, Means, name_samples
+from orchestrator.rank.scores import NO_HARM, name_samples, step_means
 from orchestrator.rank.seeding import seed_streams
 from orchestrator.runs.records import Row
 
@@ -73,7 +73,7 @@ class Stepper:
             replica.after_step()
         replica.drop_gradients()
 
-        means = Means(outcome.scores).result()
+        means = step_means(outcome.scores)
         row: Row = {
             "step": step,
             "loss": means["loss"],

@@ -14,7 +14,7 @@ from pathlib import Path
 import orchestrator
 from orchestrator.batching import micro_batch_setting
 from orchestrator.errors import InputError, RunError
-from orchestrator.process import ProcessId, importing, variables_set
+from orchestrator.process import ProcessId, importing, keep_freed_memory, variables_set
 from orchestrator.rank.command import run_commands
 from orchestrator.rank.link import Link, Superseded
 from orchestrator.rank.messages import Build, Failed, Hello, Leaving, Ticket
@@ -61,6 +61,8 @@ def _work(link: Link, ticket: Ticket) -> Failed | None:
                 importlib.import_module(module)
         from orchestrator.rank.programs import Programs
 
+        if ticket.own_process and not build.job.parallel.splits_model:  # A split model is short of memory.
+            keep_freed_memory()
         programs = Programs(link, build, code)
         try:
             programs.run()

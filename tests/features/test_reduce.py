@@ -23,6 +23,8 @@ class ThreadGroup:
         received.copy_(
             torch.cat([each.view(self.size, -1)[self.rank] for each in self._share(sent) if len(each)])
         )
+        start = sum(from_each[: self.rank])
+        received[start : start + from_each[self.rank]] = torch.nan  # No group promises to fill it.
 
     def all_gather(self, whole):
         whole.copy_(torch.cat(self._share(whole.view(self.size, -1)[self.rank])))

@@ -6,7 +6,6 @@ from math import fsum
 from typing import Any
 
 import torch
-from torch.nn.utils import get_total_norm
 
 from orchestrator.batching import Draw
 from orchestrator.batching.shares import run_of
@@ -17,7 +16,7 @@ from orchestrator.rank.kernels import Determinism
 from orchestrator.rank.layouts.interface import Outcome, Work
 from orchestrator.rank.loader import Loader, Portion
 from orchestrator.rank.messages import Caveat
-from orchestrator.rank.reduce import GradientSum
+from orchestrator.rank.reduce import GradientSum, total_norm
 from orchestrator.rank.replica import Replica
 from orchestrator.rank.scores import Score, refuse_detached, refuse_non_finite_loss
 from orchestrator.rank.transfer import list_contents, transfer
@@ -97,7 +96,7 @@ class ExactPasses:
         self._replica.buffers.rewind()
 
     def _gradient_norm(self) -> torch.Tensor:
-        return get_total_norm([p.grad.to_dense() for p in self._sum.parameters if p.grad is not None])
+        return total_norm([p.grad.to_dense() for p in self._sum.parameters if p.grad is not None])
 
     def _follow_freezing(self) -> None:
         replica = self._replica
