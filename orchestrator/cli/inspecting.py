@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 import orchestrator
-from orchestrator.cli import options
+from orchestrator.cli import completion, options
 from orchestrator.cli.reply import Reply, command
 from orchestrator.errors import InputError
 
 
 @command
-@click.argument("run")
+@options.run
 @click.option("--watch", "-w", is_flag=True, help="Show the run live until it ends.")
 @options.quiet
 @options.storage
@@ -43,7 +43,7 @@ def list_(reply: Reply, **arguments: Any) -> None:
 
 
 @command
-@click.argument("run")
+@options.run
 @click.option("--csv", "is_csv", is_flag=True, help="Print CSV, with every digit.")
 @options.follow
 @options.storage
@@ -71,8 +71,8 @@ def metrics(reply: Reply, is_csv: bool, follow: bool, **arguments: Any) -> None:
 
 
 @command
-@click.argument("run")
-@click.argument("file")
+@options.run
+@click.argument("file", shell_complete=completion.files)
 @options.storage
 def trace(reply: Reply, file: str, **arguments: Any) -> None:
     """Write a timeline of every rank and attempt to FILE.
@@ -84,7 +84,7 @@ def trace(reply: Reply, file: str, **arguments: Any) -> None:
 
 
 @command
-@click.argument("run")
+@options.run
 @click.option("--rank", type=click.IntRange(min=0), help="Only this rank's lines.")
 @click.option("--tail", type=click.IntRange(min=0), help="Only so many of the last lines.")
 @options.follow
@@ -102,7 +102,7 @@ def logs(reply: Reply, **arguments: Any) -> None:
 
 
 @command
-@click.argument("run")
+@options.run
 @click.option("--verify", is_flag=True, help="Check every byte against its hash, and exit 1 on damage.")
 @options.storage
 @options.jobs_server
@@ -123,7 +123,7 @@ def checkpoints(reply: Reply, verify: bool, **arguments: Any) -> None:
 
 
 @command
-@click.argument("run")
+@options.run
 @click.option("--wait/--no-wait", default=True, show_default=True, help="Stay until the run has saved.")
 @options.storage
 @options.jobs_server
@@ -138,7 +138,7 @@ def stop(reply: Reply, **arguments: Any) -> None:
 
 
 @command
-@click.argument("run")
+@options.run
 @click.argument("ranks", type=int)
 @options.storage
 @options.jobs_server

@@ -1,25 +1,41 @@
-"""The options that several commands share. Each has the name of its verb's argument."""
+"""The arguments and options that several commands share. Each has the name of its verb's argument."""
 
 from typing import Any
 
 import click
+
+from orchestrator.cli import completion
+
+job = click.argument("job", shell_complete=completion.files)
+run = click.argument("run", shell_complete=completion.runs)
+run_or_job = click.argument("run", shell_complete=completion.runs_and_files)
+directory = click.argument("directory", shell_complete=completion.folders)
 
 storage = click.option(
     "--storage",
     default="runs",
     show_default=True,
     metavar="DIR",
+    shell_complete=completion.folders,
     help="The folder or URL that holds the runs.",
 )
 job_storage = click.option(
-    "--storage", metavar="DIR", help="The folder or URL for the run, in place of the job's."
+    "--storage",
+    metavar="DIR",
+    shell_complete=completion.folders,
+    help="The folder or URL for the run, in place of the job's.",
 )
 overrides = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a setting, as in ranks=4."
 )
 address = click.option("--address", metavar="HOST:PORT", help="Use this Ray, and start none.")
 jobs_server = click.option("--address", metavar="URL", help="The cluster's Jobs server, as http://HEAD:8265.")
-cluster = click.option("--cluster", metavar="FILE", help="Reach the head in this `ray up` file over SSH.")
+cluster = click.option(
+    "--cluster",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Reach the head in this `ray up` file over SSH.",
+)
 follow = click.option("--follow", "-f", is_flag=True, help="Stay, and show the run until it ends.")
 fresh = click.option("--fresh", is_flag=True, help="Move the job's old run aside, and start over.")
 in_process = click.option("--in-process", is_flag=True, help="Run one rank in this process, as for pdb.")

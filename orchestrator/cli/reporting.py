@@ -2,12 +2,14 @@
 
 import click
 
-from orchestrator.cli import options
+from orchestrator.cli import completion, options
 from orchestrator.cli.reply import Reply, command
 
 
 @command
-@click.argument("words", nargs=-1, required=True, metavar="RUN [RUN...] FILE")
+@click.argument(
+    "words", nargs=-1, required=True, metavar="RUN [RUN...] FILE", shell_complete=completion.runs_and_files
+)
 @options.storage
 def report(reply: Reply, words: tuple[str, ...], storage: str) -> None:
     """Write an HTML page of a run's curves and history to FILE.

@@ -7,12 +7,12 @@ from typing import Any
 import click
 
 import orchestrator
-from orchestrator.cli import options
+from orchestrator.cli import completion, options
 from orchestrator.cli.reply import Reply, command
 
 
 @command
-@click.argument("directory")
+@options.directory
 def init(reply: Reply, directory: str) -> None:
     """Write a starter project that trains as it stands."""
     job = str(orchestrator.init(directory))
@@ -20,7 +20,7 @@ def init(reply: Reply, directory: str) -> None:
 
 
 @command
-@click.argument("job")
+@options.job
 @options.overrides
 @options.job_storage
 def plan(reply: Reply, **arguments: Any) -> None:
@@ -40,7 +40,7 @@ def plan(reply: Reply, **arguments: Any) -> None:
 
 
 @command
-@click.argument("job")
+@options.job
 @options.overrides
 @options.job_storage
 @options.address
@@ -59,7 +59,7 @@ def run(reply: Reply, **arguments: Any) -> None:
 
 
 @command
-@click.argument("job")
+@options.job
 @options.overrides
 @options.job_storage
 @options.jobs_server
@@ -79,7 +79,7 @@ def submit(reply: Reply, **arguments: Any) -> None:
 
 
 @command
-@click.argument("run")
+@options.run
 @options.from_step
 @options.overrides
 @options.storage
@@ -98,11 +98,16 @@ def resume(reply: Reply, **arguments: Any) -> None:
 
 
 @command
-@click.argument("job")
+@options.job
 @click.option("--steps", default=21, show_default=True, help="The length of each of the two runs.")
 @click.option("--seed", default=0, show_default=True, help="Chooses the faults.")
 @options.overrides
-@click.option("--storage", metavar="DIR", help="Where to make the temporary folder for the two runs.")
+@click.option(
+    "--storage",
+    metavar="DIR",
+    shell_complete=completion.folders,
+    help="Where to make the temporary folder for the two runs.",
+)
 @options.address
 @options.quiet
 def drill(reply: Reply, **arguments: Any) -> None:

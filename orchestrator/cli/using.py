@@ -11,13 +11,13 @@ from typing import Any
 import click
 
 import orchestrator
-from orchestrator.cli import options
+from orchestrator.cli import completion, options
 from orchestrator.cli.reply import Reply, command
 
 
 @command
-@click.argument("run")
-@click.argument("directory")
+@options.run_or_job
+@options.directory
 @options.from_step
 @options.storage
 def export(reply: Reply, directory: str, **arguments: Any) -> None:
@@ -32,7 +32,7 @@ def export(reply: Reply, directory: str, **arguments: Any) -> None:
 
 
 @command
-@click.argument("run")
+@options.run_or_job
 @options.split
 @options.from_step
 @options.overrides
@@ -48,9 +48,13 @@ def evaluate(reply: Reply, **arguments: Any) -> None:
 
 
 @command
-@click.argument("run")
+@options.run_or_job
 @click.option(
-    "--output", "-o", metavar="FILE", help="Write the lines here. The file appears when it is whole."
+    "--output",
+    "-o",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Write the lines here. The file appears when it is whole.",
 )
 @options.split
 @options.from_step

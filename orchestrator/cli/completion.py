@@ -1,0 +1,35 @@
+"""What Tab offers. It runs at every press, so it imports little and never uses the network."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from click import Context, Parameter
+from click.shell_completion import CompletionItem
+
+
+def files(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    """Left to the shell, which knows how to quote a path and to go on after a slash."""
+    return [CompletionItem(typed, type="file")]
+
+
+def folders(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    return [CompletionItem(typed, type="dir")]
+
+
+# In these two the names come last, since bash drops whatever was offered before a path.
+def runs(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    return [*folders(context, parameter, typed), *_names(context, typed)]
+
+
+def runs_and_files(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    return [*files(context, parameter, typed), *_names(context, typed)]
+
+
+def _names(context: Context, typed: str) -> list[CompletionItem]:
+    # The shell has not expanded the line yet.
+    storage = os.path.expandvars(context.params["storage"])
+    with contextlib.suppress(OSError, RuntimeError):  # The latter is for the ~ of an unknown user.
+        found = sorted(owners.parent.name for owners in Path(storage).expanduser().glob("*/owners"))
+        return [CompletionItem(name) for name in found if name.startswith(typed)]
+    return []
