@@ -1,11 +1,15 @@
 """Reads handwritten digits: the UCI set by E. Alpaydin and C. Kaynak that comes with scikit-learn."""
 
 import torch
-from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from orchestrator import Loss, Recipe
+from orchestrator import InputError, Loss, Recipe
+
+try:
+    from sklearn.datasets import load_digits
+except ModuleNotFoundError as error:
+    raise InputError(f"{error}. This example needs the digits extra: pip install scikit-learn") from None
 
 
 class Digits(Recipe):
