@@ -2,11 +2,12 @@ import contextlib
 
 import pytest
 
-from orchestrator.cluster.connection import connected
+from orchestrator.cluster.connection import private_ray
+from orchestrator.process import variables_set
 
 pytest.register_assert_rewrite("tests.lab")
 
-from tests.lab import Lab  # noqa: E402
+from tests.lab import PRELOAD, Lab  # noqa: E402
 
 
 @pytest.fixture
@@ -18,10 +19,11 @@ def lab(tmp_path):
 @pytest.fixture(scope="session")
 def ray_address():
     """One embedded Ray for all tests. Verbs in this process use it, and commands can be given its address."""
-    with connected(None):
+    with private_ray(PRELOAD):
         import ray
 
-        yield ray.get_runtime_context().gcs_address
+        with variables_set({"SHARED_RAY": (address := ray.get_runtime_context().gcs_address)}):
+            yield address
 
 
 @pytest.fixture

@@ -17,10 +17,13 @@ from safetensors.torch import load_file
 
 import orchestrator
 from orchestrator.api import training
+from orchestrator.cluster.embedded import preload_for
 from orchestrator.control.mandate import Rehearsal
 from orchestrator.control.session import conduct
 from orchestrator.runs.folder import RunFolder
+from orchestrator.spec import Job
 from orchestrator.store import open_store
+from tests.warm import WarmProcess
 
 ROOT = Path(__file__).parent.parent
 
@@ -34,6 +37,7 @@ JOB = {
     "checkpoint": {"every": 4},
     "evaluate": {"every": 6},
 }
+PRELOAD = preload_for(Job.model_validate({"name": "any", **JOB}))
 
 
 @contextlib.contextmanager
@@ -150,18 +154,18 @@ class Lab:
 
     def start(self, *words, faults=(), **options):
         """The command line, as a process of its own. Its output goes to the file `process.output`."""
-        program = ["-m", "orchestrator"]
-        if faults:
-            program = [ROOT / "tests/with_faults.py", json.dumps([fault.model_dump() for fault in faults])]
-        output = self.folder / f"output-{len(self._processes)}"
+        output, words = self.folder / f"output-{len(self._processes)}", list(map(str, words))
         with output.open("w") as file:
-            options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file, "text": True} | options
-            process = subprocess.Popen(
-                [sys.executable, *program, *map(str, words)],
-                cwd=self.folder,
-                start_new_session=True,
-                **options,
-            )
+            usual = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file, "text": True}
+            if options.keys() <= usual.keys():
+                faults = json.dumps([fault.model_dump() for fault in faults])
+                process = WarmProcess(
+                    [ROOT / "tests/command.py", faults, *words], cwd=self.folder, **usual | options
+                )
+            else:  # With variables or limits of its own, it must start from nothing.
+                assert not faults
+                words = [sys.executable, "-m", "orchestrator", *words]
+                process = subprocess.Popen(words, cwd=self.folder, start_new_session=True, **usual | options)
         process.output = output
         self._processes.append(process)
         return process

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import ray
 
-from orchestrator.cluster.embedded import embedded_node, preload_for
-from tests.lab import wait_until
+from orchestrator.cluster.embedded import embedded_node
+from tests.lab import PRELOAD, wait_until
 
 
 class Nodes:
@@ -23,7 +23,7 @@ class Nodes:
             "num_cpus": slots,
             "resources": {self.resource: slots, **dict(resources)},
         }
-        stack.enter_context(embedded_node({}, settings, preload_for(None)))()
+        stack.enter_context(embedded_node({}, settings, PRELOAD))()
         (node,) = wait_until(lambda: set(self._ids()) - before)
         self._stacks[node] = stack
         return node

@@ -4,11 +4,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
 from samples import IGNORED, Sample, SampleReader, as_number, pad
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orchestrator import Loss, Recipe
+from orchestrator import InputError, Loss, Recipe
+
+try:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+except ModuleNotFoundError as error:
+    raise InputError(
+        f"{error}. This example needs the finetune extra: pip install peft transformers"
+    ) from None
 
 LORA_NUMBERS = {"r", "lora_alpha", "lora_dropout"}
 

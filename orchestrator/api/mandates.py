@@ -68,7 +68,8 @@ def is_finished(run: RunFolder, mandate: Mandate) -> bool:
 
 
 def move_aside(run: RunFolder) -> str:
-    url = next(url for n in count(1) if not open_store(url := f"{run.store.url}.old-{n}").folders())
+    places = (open_store(f"{run.store.url}.old-{n}") for n in count(1))
+    url = next(place.url for place in places if not (place.folders() or place.list("")))
     run.store.move_to(url)
     return url
 

@@ -31,8 +31,9 @@ class _BareNode(Node):
             words = [f"{flag}sleep {2**31 - 1}" if word.startswith(flag) else word for word in command]
             return start(words, *arguments, **options)
 
+        node: Any = self
         for name in _AGENT_PORTS:  # The raylet waits for these. An agent that serves nothing says -1 too.
-            _native.persist_port(self.get_session_dir_path(), self.node_id, getattr(_native, name), -1)
+            _native.persist_port(node.get_session_dir_path(), node.node_id, getattr(_native, name), -1)
         with mock.patch.object(services, "start_ray_process", start_without_agent):
             super().start_raylet(*arguments, **options)
 

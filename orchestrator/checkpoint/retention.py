@@ -1,6 +1,6 @@
 """Which checkpoints to keep, and the removal of the rest."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from orchestrator.checkpoint.manifest import FOLDER, SaveId
@@ -28,6 +28,10 @@ def sweep(store: Store, in_use: Collection[str], owner: int) -> None:
     keys = store.list(FOLDER)
     saves = {key: save for key in keys if key not in in_use and (save := SaveId.of_key(key))}
     unused = [key for key, save in saves.items() if save.owner <= owner and save.manifest_key not in keys]
-    # There is a file for each rank, and the controller waits for this.
+    delete_all(store, unused)
+
+
+def delete_all(store: Store, keys: Iterable[str]) -> None:
+    """There is a file for each rank, and the controller waits for this."""
     with ThreadPoolExecutor(_DELETES_AT_ONCE if store.is_remote else 1) as pool:
-        list(pool.map(store.delete, unused))
+        list(pool.map(store.delete, keys))

@@ -80,9 +80,9 @@ def _backend(job: Job, way: _Way) -> Iterator[Backend]:
             yield backend
 
 
-def connected(address: str | None, job: Job | None = None) -> _Way:
-    """To the Ray that this process is already on, else to the one at `address`, else to an embedded one."""
-    return _shared(_joined(address, None, None) if address else _embedded(preload_for(job)))
+def private_ray(preload: Preload) -> _Way:
+    """An embedded Ray, which every verb that is called meanwhile uses."""
+    return _shared(_embedded(preload))
 
 
 @contextlib.contextmanager
@@ -117,7 +117,7 @@ def _embedded(preload: Preload) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _joined(address: str, job: Job | None, code: Code | None) -> Iterator[None]:
+def _joined(address: str, job: Job, code: Code | None) -> Iterator[None]:
     if address != "auto":
         _check_head(address)
     bundle = pack(job, code)
@@ -128,7 +128,7 @@ def _joined(address: str, job: Job | None, code: Code | None) -> Iterator[None]:
         # failure for every equal job. So no two are equal.
         unique = {"env_vars": {"ORCHESTRATOR_CONNECTION": uuid.uuid4().hex}}
         with _driver(address, bundle.runtime_env(archive.name) | unique):
-            _connection.pip = job.runtime.pip if job else ()
+            _connection.pip = job.runtime.pip
             yield
 
 

@@ -30,16 +30,15 @@ class Preload(Value):
     variables: dict[str, str] = Field(default_factory=dict)
 
 
-def preload_for(job: Job | None) -> Preload:
+def preload_for(job: Job) -> Preload:
     """A fork is safe only on Linux, and only while nothing has touched a GPU, as an import might."""
-    if not psutil.LINUX or (job and job.resources.gpus):
+    if not psutil.LINUX or job.resources.gpus:
         return Preload()
-    threads = max(int(job.resources.cpus), 1) if job else 1  # As Ray sets it, for NumPy's sake.
-    variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
-    modules = ("torch.distributed",) if job and job.command else RANK_MODULES
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(int(job.resources.cpus), 1)))  # As Ray would set it.
+    modules = ("torch.distributed",) if job.command else RANK_MODULES
     return Preload(
         modules=("orchestrator.backends.ray_workers", *modules),
-        variables=variables | (job.env if job else {}),
+        variables={"OMP_NUM_THREADS": threads} | job.env,
     )
 
 

@@ -15,7 +15,7 @@ from orchestrator.cluster.jobs import SHORT, JobsServer
 from orchestrator.errors import InputError
 from orchestrator.spec import Job
 
-_OUR_IMPORTS = ("fsspec", "numpy", "psutil", "pydantic", "rich", "ruamel", "safetensors", "torch", "xxhash")
+_OUR_IMPORTS = ("fsspec", "numpy", "psutil", "pydantic", "rich", "ruamel", "torch", "xxhash")
 _WHERE_PIP_LOOKS = ("--no-index", "--index-url", "--extra-index-url", "--find-links", "--pre", "-i", "-f")
 
 # Runs before anything is uploaded, on a Python that may be any.

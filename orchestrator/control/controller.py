@@ -137,7 +137,7 @@ class RecipeController(ControlLoop):
                 is_first, state.started, self._under_way = not self.has_launched, True, state
                 self._bottlenecks = Bottlenecks(self._mandate.running_job, len(crew.members))
                 if is_first:
-                    self._intake.launch(self._saves.newest)
+                    self._intake.launch(self._saves.newest, len(crew.members))
                     self.has_launched = True
                 crew.name_ranks()
                 for member in crew.members:

@@ -18,7 +18,6 @@ class Intake:
         self._journal = journal
         self._first: tuple[Built, Plan] | None = None
         self._job = mandate.running_job
-        self._world_size = self._job.ranks.max  # Of the latest attempt.
 
     def misfit(self, built: Built) -> str | None:
         """Why a later worker cannot share a step with the others."""
@@ -48,10 +47,9 @@ class Intake:
     def part(self, rank: int, world_size: int) -> RankPlan | None:
         """For a layout in which it depends on the attempt."""
         assert self._first is not None
-        self._world_size = world_size
         return None if self._job.is_exact else self._first[1].for_rank(rank, world_size)
 
-    def launch(self, checkpoint: SaveId | None) -> None:
+    def launch(self, checkpoint: SaveId | None, world_size: int) -> None:
         """The point of no return: from here on, this owner's settings and branch are the run's."""
         assert self._first is not None
         (built, plan), mandate = self._first, self._mandate
@@ -64,7 +62,7 @@ class Intake:
             train_length=built.inventory.train_length,
             platform=built.platform,
             branch=Branch(owner=checkpoint.owner, step=checkpoint.step) if checkpoint else None,
-            placement=map_placement(plan, self._world_size),
+            placement=map_placement(plan, world_size),
         )
         self._ownership.record_launch(launch, mandate.code)
         for kind, text in (*mandate.notices, *(("note", note) for note in plan.notes)):

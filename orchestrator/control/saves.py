@@ -5,60 +5,16 @@ import time
 from collections.abc import Callable, Sequence
 
 from orchestrator.checkpoint.assembly import assemble, first_disagreement
-from orchestrator.checkpoint.catalog import committed, on_line
-from orchestrator.checkpoint.manifest import Damaged, Manifest, Part, SaveId
-from orchestrator.checkpoint.reading import read_manifest
-from orchestrator.checkpoint.retention import expired, sweep
+from orchestrator.checkpoint.manifest import Manifest, Part, SaveId
+from orchestrator.control.fallbacks import Fallbacks
+from orchestrator.control.pruning import Pruner
 from orchestrator.errors import RunError
 from orchestrator.rank.faults import ControllerPhase
 from orchestrator.rank.messages import RETRY_AFTER_S, Saved, Settled
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.ownership import Ownership
 from orchestrator.spec import Job
-from orchestrator.store import Store, Unreachable, patiently
-
-
-class Fallbacks:
-    """The checkpoints to go back to, newest last. One that proves damaged gives way to the one before."""
-
-    def __init__(self, store: Store, saves: Sequence[SaveId], warn: Callable[[str], None]) -> None:
-        self._store = store
-        self._warn = warn
-        self._saves = list(saves)
-        self.damaged: set[SaveId] = set()
-        self.newest: Manifest | None = None
-        self._open_newest()
-
-    def add(self, manifest: Manifest) -> None:
-        self._saves.append(manifest.id)
-        self.newest = manifest
-
-    def discard(self, save: SaveId) -> None:
-        self._saves = [other for other in self._saves if other != save]
-
-    def condemn(self, save: SaveId, reason: str) -> None:
-        if save not in self.damaged:
-            self._drop(save, reason)
-            self._open_newest()
-
-    def _open_newest(self) -> None:
-        while self._saves:
-            try:
-                self.newest = patiently(lambda: read_manifest(self._store, self._saves[-1]))
-                return
-            except Damaged as error:
-                self._drop(self._saves[-1], str(error))
-
-    def _drop(self, save: SaveId, reason: str) -> None:
-        self.damaged.add(save)
-        self.discard(save)
-        problem = f"The checkpoint at step {save.step} is damaged: {reason}."
-        if not self._saves:
-            raise RunError(
-                f"{problem} There is no good one to go back to. Restore {self._store.url} from a copy, "
-                "or start over with `run --fresh`, which moves this run aside."
-            )
-        self._warn(f"{problem} Going back to step {self._saves[-1].step}.")
+from orchestrator.store import Unreachable
 
 
 class Saves:
@@ -71,7 +27,6 @@ class Saves:
         reach: Callable[[ControllerPhase, int], None],
     ) -> None:
         self._job = job
-        self._ownership = ownership
         self._store = ownership.hasty.store
         self._journal = journal
         self._reach = reach
@@ -79,10 +34,9 @@ class Saves:
             ownership.run.store, candidates, lambda text: journal.event("damage", text, "warning")
         )
         self._reports: list[Saved] = []
-        self._owed: list[
-            Manifest
-        ] = []  # Their files are written, and an outage kept them from being committed.
-        self._summaries: dict[SaveId, tuple[bool, list[str]]] = {}  # Whether it was the best, and its files.
+        # Their files are written, and an outage kept them from being committed.
+        self._owed: list[Manifest] = []
+        self._pruner = Pruner(job.checkpoint, ownership, self.fallbacks)
         self._settled_at = 0.0
         self._failing_since: float | None = None
 
@@ -129,10 +83,11 @@ class Saves:
                 error = refusal.strerror or repr(refusal)
         if error is not None:
             self._note_failure(report.id, error, now)
-        # After a failure, a disk may need the room. A remote store would only keep the controller waiting.
-        if error is None or not self._store.is_remote:
-            with contextlib.suppress(OSError):  # The next save prunes what this one could not.
-                self._prune()
+        with contextlib.suppress(OSError):  # The next save prunes what this one could not.
+            if error is None:
+                self._pruner.after_commit(lambda: self._reach("prune", self.step))
+            elif not self._store.is_remote:  # A disk may need the room. A remote store would keep us waiting.
+                self._pruner.after_failure()
         return Settled(step=report.id.step, is_committed=error is None, frozen=self.frozen_hashes)
 
     def _commit(self, parts: Sequence[Part]) -> None:
@@ -172,7 +127,7 @@ class Saves:
         save = manifest.id
         self._store.put(save.manifest_key, manifest.encode())
         self.fallbacks.add(manifest)
-        self._summaries[save] = manifest.is_best, list(manifest.files)
+        self._pruner.add(manifest)
         self._journal.update(checkpoint=save.step)
         self._journal.event("checkpoint", f"Saved step {save.step}.", "detail", step=save.step)
 
@@ -183,32 +138,3 @@ class Saves:
             self._journal.event("save failed", f"{problem} Trying again.", "warning", step=save.step)
         elif now - self._failing_since > self._job.recovery.stall_timeout_s:
             raise RunError(f"{problem} No save has worked for recovery.stall_timeout. Fix that, then resume.")
-
-    def _prune(self) -> None:
-        self._ownership.confirm()
-        saves = committed(self._store)
-        self._summaries = {save: summary for save in saves if (summary := self._summarise(save))}
-        line = self._ownership.hasty.line(self._ownership.number)
-        good = [save for save in on_line(self._summaries, line) if save not in self.fallbacks.damaged]
-        if self._failing_since is None:  # Only then is the newest one known to be good.
-            for save in expired(
-                good, [save for save in good if self._summaries[save][0]], self._job.checkpoint
-            ):
-                self._store.delete(save.manifest_key)
-                del self._summaries[save]
-                self.fallbacks.discard(save)
-                self._reach("prune", self.step)
-        sweep(
-            self._store,
-            {file for _, files in self._summaries.values() for file in files},
-            self._ownership.number,
-        )
-
-    def _summarise(self, save: SaveId) -> tuple[bool, list[str]] | None:
-        if save in self._summaries:
-            return self._summaries[save]
-        try:
-            manifest = read_manifest(self._store, save)
-        except Damaged:
-            return None
-        return manifest.is_best, list(manifest.files)

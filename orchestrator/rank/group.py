@@ -195,6 +195,6 @@ class _Board(dist.Store):  # type: ignore[name-defined, misc]
         return self._values[self._attempt, key]
 
     def wait(self, keys: list[str], timeout: timedelta = FOREVER) -> None:
-        """A peer may be long in coming, as NCCL connects in its first collective. A new order ends the wait."""
+        """A peer may be long in coming, as NCCL connects in its first collective. An order ends the wait."""
         if not self._link.await_news(lambda: self.check(keys), FOREVER.total_seconds()):
             raise RuntimeError(f"No peer published {keys}.")

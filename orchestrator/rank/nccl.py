@@ -10,7 +10,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from orchestrator.process import variables_set
 from orchestrator.rank.link import Link, Signals
@@ -42,7 +41,7 @@ class Nccl:
         self._is_aborted = False
         choose_interface(link)
         with variables_set(NO_WATCHDOGS):
-            self.backend = nccl_group(dist.PrefixStore("nccl", store), rank, size, FOREVER)
+            self.backend = nccl_group(store, rank, size, FOREVER)
         threading.Thread(target=self._abort_on_news, args=(signals,), name="nccl", daemon=True).start()
 
     def finish(self, work: Any) -> None:

@@ -32,7 +32,7 @@ def nccl_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     options = nccl.Options()
     options.config.blocking = 0
     options._timeout = timeout
-    return nccl(store, rank, size, options)
+    return nccl(dist.PrefixStore("nccl", store), rank, size, options)  # type: ignore[attr-defined]
 
 
 def forget_meshes() -> None:

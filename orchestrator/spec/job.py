@@ -82,6 +82,21 @@ class Resources(Section):
     def torch_threads(self) -> int:
         return self.threads or max(1, int(self.cpus))
 
+    @field_validator("cpus", "gpus")
+    @classmethod
+    def _not_too_fine(cls, value: float) -> float:
+        if 0 < value < 1e-4:
+            raise ValueError("must be at least 0.0001, the least that Ray counts.")
+        return value
+
+    @field_validator("custom")
+    @classmethod
+    def _not_rays_own(cls, value: dict[str, float]) -> dict[str, float]:
+        for name, setting in (("CPU", "cpus"), ("GPU", "gpus"), ("memory", "memory")):
+            if name in value:
+                raise ValueError(f"cannot have {name}, which is Ray's own. Use resources.{setting}.")
+        return value
+
     @field_validator("gpus")
     @classmethod
     def _whole_above_one(cls, value: float) -> float:

@@ -107,9 +107,7 @@ def _connect(pid: int, settings: frozenset[tuple[str, str]]) -> Any:
     try:
         from s3fs import S3FileSystem
     except ImportError:
-        raise InputError(
-            "s3:// needs the s3 extra. In orchestrator's folder, run: pip install '.[s3]'"
-        ) from None
+        raise InputError("s3:// needs the s3 extra: pip install 'aiobotocore>=2.19' 's3fs>=2025.3'") from None
     config = {
         "retries": {"total_max_attempts": 1},
         "read_timeout": _SLOW_SILENCE_S,

@@ -10,6 +10,11 @@ from orchestrator.errors import InputError
 from orchestrator.spec import Job, Logger, MlflowLogger, TensorBoardLogger, WandbLogger
 from orchestrator.store import Store, is_url, open_store
 
+_PACKAGES = {
+    "mlflow": "'alembic>=1.13' 'mlflow-skinny>=3.19' 'sqlalchemy>=2'",
+    "tensorboard": "'tensorboard>=2.20'",
+    "wandb": "'wandb>=0.32'",
+}
 _SQLITE = "sqlite:///"
 # They hold the environment, or addresses that may have a password in them.
 _PRIVATE = {"env", "secrets", "loggers", "runtime"}
@@ -19,8 +24,8 @@ def check_installed(logger: Logger) -> None:
     spec = find_spec(kind := logger.kind)
     if not (spec and spec.origin):  # A folder of logs with the client's name has no origin.
         raise InputError(
-            f"loggers names {kind}, which needs the {kind} extra. In orchestrator's folder, run: "
-            f"pip install '.[{kind}]'. For a submitted job, add the client to runtime.pip.",
+            f"loggers names {kind}, which needs the {kind} extra: pip install {_PACKAGES[kind]}. "
+            "For a submitted job, add the client to runtime.pip.",
             setting="loggers",
         )
 

@@ -228,7 +228,7 @@ def test_a_url_that_is_no_store(url):
 
 def test_a_missing_extra_names_the_install_command(s3, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[s3\]'"):
+    with pytest.raises(InputError, match=r"needs the s3 extra: pip install .*'s3fs>="):
         open_store(s3.url)
 
 

@@ -80,7 +80,7 @@ def test_a_missing_extra_is_refused_before_the_run_is_made(lab, monkeypatch, has
     run = lab.job(loggers="wandb")
     monkeypatch.delitem(sys.modules, "wandb", raising=False)
     monkeypatch.setattr(sys, "path", [str(lab.folder)] * has_folder)
-    with pytest.raises(InputError, match=r"run.json:\d+: loggers names wandb.* pip install '.\[wandb\]'"):
+    with pytest.raises(InputError, match=r"run.json:\d+: loggers names wandb.* pip install 'wandb>="):
         run.run(in_process=True)
     assert not run.path.exists()
 

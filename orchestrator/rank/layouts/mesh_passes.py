@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -167,6 +168,8 @@ class MeshPasses:
             self._ddp = None
             gc.collect()  # An earlier wrapper's hooks go only with it.
             # Finding unused parameters also stops DDP from regrouping its buckets, which a resume would undo.
-            self._ddp = DistributedDataParallel(
-                self._parts.root, broadcast_buffers=False, find_unused_parameters=True
-            )
+            with warnings.catch_warnings():  # What torch suggests instead would still copy buffers at first.
+                warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)
+                self._ddp = DistributedDataParallel(
+                    self._parts.root, broadcast_buffers=False, find_unused_parameters=True
+                )

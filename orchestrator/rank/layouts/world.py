@@ -7,6 +7,7 @@ leaves by shutting the groups' sockets down, which wakes it and its peers with a
 import contextlib
 import os
 import socket
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -83,8 +84,9 @@ class World:
             choose_interface(link)
         interface = os.environ.get("GLOO_SOCKET_IFNAME", link.interface)  # Else it goes by the host's name.
         with variables_set(NO_WATCHDOGS | {"GLOO_SOCKET_IFNAME": interface}):
-            store = group.board
+            store, hook = group.board, sys.excepthook
             dist.init_process_group(self._backend, None, FOREVER, group.size, group.rank, store)
+            sys.excepthook = hook  # torch wraps it once more each time.
             self._groups.append(dist.group.WORLD)
             axes = [self._subgroup(self._grid.movedim(axis, -1).flatten(0, 1)) for axis in range(3)]
             ties = sorted({each.spread.stages for each in self._plan.tensors if len(each.spread.stages) > 1})

@@ -1,0 +1,23 @@
+"""The command line as tests start it: `command.py FAULTS WORD...`. The faults may strike the controller."""
+
+import contextlib
+import json
+import os
+import sys
+
+from orchestrator.backends import ray_private
+from orchestrator.cli import main
+from orchestrator.cluster import connection
+from orchestrator.rank.faults import Fault
+from tests.lab import injecting
+
+faults, *words = sys.argv[1:]
+with contextlib.ExitStack() as stack:
+    if (shared := os.environ.get("SHARED_RAY")) in words:
+        # Joined beforehand, it gets no runtime environment, and so its workers come from the nursery.
+        ray_private.reload_settings()
+        stack.enter_context(ray_private.loopback_only())
+        stack.enter_context(connection._driver(shared))
+    if faults := list(map(Fault.model_validate, json.loads(faults))):
+        stack.enter_context(injecting(faults))
+    main(words)
