@@ -14,6 +14,7 @@ from ray._private.parameter import RayParams
 from ray.experimental import internal_kv
 
 _native: Any = _raylet
+_IDLE_AGENT = 'sh -c "exec sleep 2147483647"'  # The shell swallows the flags that the raylet adds.
 _AGENT_PORTS = "METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"
 
 
@@ -28,7 +29,7 @@ class _BareNode(Node):
 
         def start_without_agent(command: list[str], *arguments: Any, **options: Any) -> Any:
             flag = "--dashboard_agent_command="  # The raylet must have one, and ends when that does.
-            words = [f"{flag}sleep {2**31 - 1}" if word.startswith(flag) else word for word in command]
+            words = [flag + _IDLE_AGENT if word.startswith(flag) else word for word in command]
             return start(words, *arguments, **options)
 
         node: Any = self

@@ -54,5 +54,5 @@ def _become_worker(line: socket.socket) -> None:
     os.environ.clear()
     os.environ.update(variables)
     reload_settings()
-    line.sendall(b".")
+    line.sendall(str(os.getpid()).encode())
     runpy.run_path(sys.argv[0], run_name="__main__")

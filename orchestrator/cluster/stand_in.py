@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import select
+import signal
 import socket
 import sys
 
@@ -11,17 +13,24 @@ _OURS = "--language=PYTHON", "--serialized-runtime-env-context={}"
 
 
 def main(words: list[str]) -> None:
-    nursery, launcher = json.loads(os.environ[WAYS])
+    (nursery, launcher), raylet = json.loads(os.environ[WAYS]), os.getppid()
     arguments = [word for word in words if word not in _OURS]
     # A runtime environment may bring other packages than those that the nursery has imported.
     if not any(word.startswith("--serialized-runtime-env-context") for word in arguments):
         with socket.socket(socket.AF_UNIX) as line, contextlib.suppress(OSError):
             line.connect(nursery)
             line.sendall(f"{json.dumps([arguments, dict(os.environ)])}\n".encode())
-            if line.recv(1):
-                line.recv(1)  # Until the worker ends.
-                return
+            if worker := line.recv(32):
+                return _stay_with(int(worker), line, raylet)
     os.execv(sys.executable, [sys.executable, launcher, *words])
+
+
+def _stay_with(worker: int, line: socket.socket, raylet: int) -> None:
+    """Until the worker ends, which closes the line. It cannot see the raylet's end, as a child would."""
+    while not select.select([line], [], [], 1)[0]:
+        if os.getppid() != raylet:
+            os.kill(worker, signal.SIGKILL)
+            return
 
 
 if __name__ == "__main__":
