@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from orchestrator.api.inspecting import checkpoints, logs, metrics, status
     from orchestrator.api.inspecting import list_runs as list  # noqa: F401
     from orchestrator.api.reporting import report
-    from orchestrator.api.starting import init
+    from orchestrator.api.starting import init, schema
     from orchestrator.api.steering import resize, stop
     from orchestrator.api.submitting import submit
     from orchestrator.api.tracing import trace
@@ -54,6 +54,7 @@ __all__ = [
     "resize",
     "resume",
     "run",
+    "schema",
     "status",
     "stop",
     "submit",
@@ -64,7 +65,7 @@ _HOMES = {
     "api.drilling": ("drill",),
     "api.inspecting": ("checkpoints", "list", "logs", "metrics", "status"),
     "api.reporting": ("report",),
-    "api.starting": ("init",),
+    "api.starting": ("init", "schema"),
     "api.steering": ("resize", "stop"),
     "api.submitting": ("submit",),
     "api.tracing": ("trace",),

@@ -15,9 +15,9 @@ def our_command(work: Work, folder: str) -> list[object]:
     return list(ours(**settings, **{"checkpoint.keep": 1})(work, folder))
 
 
-def blocked_and_durable_s(command: Command) -> tuple[float, float]:
-    with started(command, Work("large", 2, save_every=1)) as run:
-        run.wait(lambda: run.furthest > _SAVES, every_s=0.5)
+def blocked_and_durable_s(command: Command, work: Work) -> tuple[float, float]:
+    with started(command, work) as run:
+        run.wait(lambda: sum(note.what == "durable" for note in run.notes) >= 2 * _SAVES, every_s=0.5)
     at = {(note.what, note.step, note.rank): note.time for note in run.notes}
 
     def until(what: str) -> float:
@@ -28,13 +28,17 @@ def blocked_and_durable_s(command: Command) -> tuple[float, float]:
 
 
 def checkpoint(repeats: int) -> None:
+    checkpoint_of("a 1 GiB checkpoint", Work("large", 2, save_every=1), repeats)
+
+
+def checkpoint_of(title: str, work: Work, repeats: int) -> None:
     commands = our_command, *(torchrun("with_async_save.py", mode) for mode in _MODES)
-    results = in_turn(repeats, *(partial(blocked_and_durable_s, command) for command in commands))
+    results = in_turn(repeats, *(partial(blocked_and_durable_s, command, work) for command in commands))
     (blocked, durable), *peers = (zip(*each, strict=True) for each in results)
     for mode, (their_blocked, their_durable) in zip(_MODES, peers, strict=True):
         peer, is_default = f"`async_save`, {_MODES[mode]}", mode == "default"
         compare(
-            "Blocked by a 1 GiB checkpoint",
+            f"Blocked by {title}",
             "s",
             blocked,
             peer,

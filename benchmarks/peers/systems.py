@@ -43,6 +43,7 @@ class Work(NamedTuple):
     batch: int = 512
     save_every: int = 50
     own_dataset: bool = False
+    gpus: float = 0  # For each rank. On a GPU, passes run in bf16.
 
 
 class Note(NamedTuple):
@@ -62,6 +63,8 @@ def ours(*words: str, **settings: object) -> Command:
             "params": {"name": work.name, "own_dataset": work.own_dataset},
             "batching.size": work.batch,
             "checkpoint.every": work.save_every,
+            "resources.gpus": work.gpus,
+            "precision": "bf16" if work.gpus else "fp32",
             "env.NOTES": f"{folder}/notes",
         }
         sets = (f"--set={key}={json.dumps(value)}" for key, value in (usual | settings).items())

@@ -1,11 +1,13 @@
-"""`init`."""
+"""`init` and `schema`."""
 
 import re
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from orchestrator.api.locating import Place, readable
 from orchestrator.errors import InputError
+from orchestrator.spec.schema import job_schema
 
 
 def init(directory: Place) -> Path:
@@ -21,3 +23,8 @@ def init(directory: Place) -> Path:
         for name, text in files.items():
             (folder / name).write_text(text, "utf-8")
     return folder / "job.yaml"
+
+
+def schema() -> dict[str, Any]:
+    """The job file's JSON Schema, for an editor."""
+    return job_schema()

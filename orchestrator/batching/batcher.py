@@ -52,7 +52,7 @@ class SampleOrder:
             yield from self.indices(epoch, offset, _STRETCH)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=1)
 def _stretch(key: str, length: int, first: int) -> list[int]:
     """Permuting a thousand places takes hardly longer than permuting one."""
     return permute(key, length, range(first, min(first + _STRETCH, length)))

@@ -2,17 +2,11 @@
 
 import click
 
-from orchestrator.cli import inspecting, reporting, schema, training, using
+from orchestrator.cli import inspecting, reporting, training, using
 
 main = click.Group(
     "orchestrator",
-    commands=[
-        *training.COMMANDS,
-        *inspecting.COMMANDS,
-        *reporting.COMMANDS,
-        *using.COMMANDS,
-        *schema.COMMANDS,
-    ],
+    commands=[*training.COMMANDS, *inspecting.COMMANDS, *reporting.COMMANDS, *using.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     help="""Trains PyTorch models on Ray. What a run learns does not depend on what happened to it.
 

@@ -1,5 +1,6 @@
 """The commands that start from a job, or train."""
 
+import json
 import shlex
 import sys
 from typing import Any
@@ -123,4 +124,11 @@ def drill(reply: Reply, **arguments: Any) -> None:
     sys.exit(0 if result.match else 1)
 
 
-COMMANDS = [init, plan, run, submit, resume, drill]
+@command
+def schema(reply: Reply) -> None:
+    """Print the job file's JSON Schema, for an editor to check and complete job files."""
+    fields = orchestrator.schema()
+    reply.give(fields, json.dumps(fields, indent=2).splitlines())
+
+
+COMMANDS = [init, schema, plan, run, submit, resume, drill]

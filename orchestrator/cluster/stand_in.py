@@ -21,7 +21,8 @@ def main(words: list[str]) -> None:
             line.connect(nursery)
             line.sendall(f"{json.dumps([arguments, dict(os.environ)])}\n".encode())
             if worker := line.recv(32):
-                return _stay_with(int(worker), line, raylet)
+                _stay_with(int(worker), line, raylet)
+                return
     os.execv(sys.executable, [sys.executable, launcher, *words])
 
 

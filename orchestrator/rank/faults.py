@@ -7,7 +7,9 @@ from typing import Literal
 
 from orchestrator.value import Value
 
-RankPhase = Literal["heal", "forward", "reduce", "update", "evaluate", "stage", "write", "written", "between"]
+RankPhase = Literal[
+    "heal", "forward", "reduce", "exchange", "update", "evaluate", "stage", "write", "written", "between"
+]
 ControllerPhase = Literal["commit", "manifest", "prune"]
 
 

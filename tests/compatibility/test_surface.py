@@ -4,7 +4,10 @@ import inspect
 from pathlib import Path
 
 import orchestrator
+from orchestrator.checkpoint.catalog import Checkpoint
 from orchestrator.cli import main
+from orchestrator.control.drill import DrillResult
+from orchestrator.runs.records import LogLine, Status
 from orchestrator.spec.outline import all_settings
 
 
@@ -20,16 +23,19 @@ def surface():
             f"command {name} {word}" for each in command.params for word in each.opts + each.secondary_opts
         )
     yield from (f"setting {name}" for name in all_settings())
+    for model in (Status, Checkpoint, LogLine, DrillResult):
+        schema = model.model_json_schema(mode="serialization")
+        for name, part in {model.__name__: schema, **schema.get("$defs", {})}.items():
+            yield from (f"json {name}.{key}" for key in part.get("properties", ()))
 
 
 def test_the_public_surface_is_the_listed_one():
     assert set(surface()) == set(Path(__file__).with_name("surface.txt").read_text().splitlines())
 
 
-def test_the_documented_json_keys(unbroken):
-    status = unbroken.status.model_dump(mode="json")
-    assert status.keys() >= {"state", "reason", "step", "layout", "seconds_left", "time", "advice", "ranks"}
-    assert status["time"].keys() >= {"training", "evaluation", "startup", "checkpoints", "recovery", "redone"}
-    assert unbroken.metrics[-1].keys() >= {"step", "loss", "lr", "eval/loss"}
-    assert dict(next(orchestrator.logs(unbroken.path))).keys() >= {"time", "rank", "text"}
-    assert dict(orchestrator.checkpoints(unbroken.path)[0]).keys() >= {"step", "path", "best", "damage"}
+def test_the_json_keys_that_no_model_has(unbroken):
+    row = {"step", "loss", "lr", "grad_norm", "epoch", "samples", "weight", "eval/loss", "eval/samples"}
+    assert unbroken.metrics[-1].keys() >= row
+    (rank,) = orchestrator.plan(unbroken.job).to_json()["ranks"]
+    assert rank.keys() >= {"rank", "coordinates", "bytes", "tensors"}
+    assert {tensor["placement"] for tensor in rank["tensors"].values()} == {"omit"}

@@ -1,8 +1,11 @@
 """Which checkpoints are made and kept, and when a run ends early."""
 
+from unittest import mock
+
 import pytest
 
 import orchestrator
+from orchestrator.control import pruning
 from tests.features.plain import column, interrupted, variant
 
 SCORES = [9, 8, 3, 7, 3, 6, 5, 10, 4, 4, 4, 4]
@@ -49,3 +52,14 @@ def test_ranks_agree_on_a_timed_save_and_it_changes_no_bits(lab, ray_address, lo
 
     assert run.saved_steps[0] < 400
     assert run.metrics == long_unbroken.metrics
+
+
+def test_many_kept_checkpoints_are_pruned_without_a_listing_at_each_save(lab, monkeypatch):
+    listings = mock.Mock(wraps=pruning.committed)
+    monkeypatch.setattr(pruning, "committed", listings)
+    run = lab.alone(steps=71, evaluate=None, checkpoint={"every": 1, "keep": 50})
+
+    assert listings.call_count < 40
+    assert run.saved_steps == list(range(22, 72))
+    assert len(list((run.path / "checkpoints").glob("step-*"))) == 50
+    assert not any(each.damage for each in orchestrator.checkpoints(run.path, verify=True))

@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader
 def train(work: dict, saved: dict | None, save: Callable[[dict], None]) -> None:
     torch.set_num_threads(1)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    model = wrapped = make_model(work["name"])
+    device = "cuda" if work["gpus"] else "cpu"
+    model = wrapped = make_model(work["name"]).to(device)
     samples = make_samples(work["name"], work["own_dataset"])
-    loader = DataLoader(samples, work["batch"] // ranks, shuffle=True)
+    loader = DataLoader(samples, work["batch"] // ranks, shuffle=True, pin_memory=device == "cuda")
     optimizer, step = torch.optim.AdamW(model.parameters()), 0
     if saved:
         model.load_state_dict(saved["model"])
@@ -28,7 +29,12 @@ def train(work: dict, saved: dict | None, save: Callable[[dict], None]) -> None:
     while True:
         for batch in loader:
             optimizer.zero_grad()
-            loss_of(wrapped, batch).backward()
+            if device == "cuda":
+                with torch.autocast(device, torch.bfloat16):
+                    loss = loss_of(wrapped, [each.to(device, non_blocking=True) for each in batch])
+            else:
+                loss = loss_of(wrapped, batch)
+            loss.backward()
             optimizer.step()
             step += 1
             note(rank, step)

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-SAMPLES, VOCABULARY, LENGTH = 8192, 1024, 64
+SAMPLES, VOCABULARY = 8192, 1024
+LENGTHS = {"transformer": 64, "gpt2": 1024}
 WIDTHS = {
     "tiny": [8, 16, 10],
     "mlp": [256, 1024, 1024, 10],  # 1.3M parameters.
@@ -30,7 +31,20 @@ class Transformer(nn.Module):
         return self.head(self.blocks(self.embedding(tokens)))
 
 
+class Gpt2(nn.Module):
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        self.inner = GPT2LMHeadModel(GPT2Config(use_cache=False))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.inner(tokens).logits
+
+
 def make_model(name: str) -> nn.Module:
+    if name == "gpt2":
+        return Gpt2()
     if name == "transformer":
         return Transformer()
     layers = [nn.Linear(*sizes) for sizes in zip(WIDTHS[name], WIDTHS[name][1:], strict=False)]
@@ -43,8 +57,8 @@ class OwnDataset(TensorDataset):
 
 def make_samples(name: str, own_dataset: bool = False) -> TensorDataset:
     generator = torch.Generator().manual_seed(0)
-    if name == "transformer":
-        return TensorDataset(*torch.randint(VOCABULARY, (2, SAMPLES, LENGTH), generator=generator))
+    if name in LENGTHS:
+        return TensorDataset(*torch.randint(VOCABULARY, (2, SAMPLES, LENGTHS[name]), generator=generator))
     inputs = torch.randn(SAMPLES, WIDTHS[name][0], generator=generator)
     return (OwnDataset if own_dataset else TensorDataset)(
         inputs, torch.randint(10, (SAMPLES,), generator=generator)

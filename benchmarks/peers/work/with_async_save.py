@@ -18,7 +18,7 @@ def main(mode: str, folder: str) -> None:
     rank, options = dist.get_rank(), {}
     if mode != "default":  # Buffers that are kept from one save to the next.
         staging = StagingOptions(
-            use_pinned_memory=False,
+            use_pinned_memory=bool(given_work()["gpus"]),
             use_shared_memory=mode == "process",
             use_async_staging=False,
             use_non_blocking_copy=False,

@@ -70,6 +70,7 @@ class ExactPasses:
         scores = [Score(*score) for report in reports for score in report[0]]
         refuse_non_finite_loss(scores, draw, done + 1)
         idle = set(unused).intersection(*(report[2] for report in reports))
+        self._attempt.reach("exchange", done + 1)
         self._sum.finish(
             len(scores),
             (fsum(score.weight for score in scores) or 1.0) * replica.loss_scale,

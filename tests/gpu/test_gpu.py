@@ -1,0 +1,74 @@
+"""GPT-2 small in bf16. Each run has a Ray of its own, as a user's does, which forks no worker."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from orchestrator.rank.faults import Fault
+from tests.lab import Lab, assert_same_bits
+
+GPUS = torch.cuda.device_count()
+pytestmark = [pytest.mark.skipif(not GPUS, reason="needs a GPU"), pytest.mark.slow]
+needs_two = pytest.mark.skipif(GPUS < 2, reason="NCCL needs a GPU for each rank")
+SETTINGS = {
+    "recipe": "gpt.py:Gpt",
+    "steps": 8,
+    "precision": "bf16",
+    "exact": True,
+    "batching": {"kind": "micro-batch", "size": 12, "micro_size": 2},
+    "schedule": {"kind": "cosine", "initial_lr": 3e-4, "warmup_steps": 2},
+    "checkpoint": {"every": 4, "keep": 1},
+    "evaluate": None,
+}
+
+
+def train(lab, *faults, name="run", ranks=1, gpus=0.3, **settings):
+    shutil.copy(Path(__file__).with_name("gpt.py"), lab.folder)
+    run = lab.job(name, **SETTINGS | {"ranks": ranks, "resources": {"gpus": gpus}} | settings)
+    assert lab.start("run", run.job, faults=faults).wait() == 0
+    assert run.status.caveats == ()
+    return run
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(Lab(tmp_path_factory.mktemp("gpu")))
+
+
+def sources(run):
+    return [event.facts["source"] for event in run.events("attempt")]
+
+
+def test_a_resume(lab, unbroken):
+    assert train(lab, Fault(action="stop", step=3)).status.step == 3
+    run = train(lab)
+    assert sources(run) == ["first weights", "checkpoint"]
+    assert_same_bits(run, unbroken)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_that_share_a_card_with_a_kill(lab, unbroken, ranks):
+    kill = Fault(action="kill", rank=1, step=3, phase="reduce")
+    run = train(lab, kill, Fault(action="muster", step=5), ranks=ranks)
+    assert set(sources(run)[1:]) == {"memory"}
+    assert_same_bits(run, unbroken)
+
+
+@needs_two
+@pytest.mark.parametrize("action", ["kill", "freeze"])
+def test_a_survivor_leaves_an_nccl_group(lab, unbroken, action):
+    fault = Fault(action=action, rank=1, step=3, phase="exchange")
+    run = train(lab, fault, Fault(action="muster", step=5), ranks=2, gpus=1)
+    assert set(sources(run)[1:]) == {"memory"}
+    assert_same_bits(run, unbroken)
+
+
+@needs_two
+def test_a_sharded_rank_leaves_its_nccl_groups(lab):
+    sharded = {"ranks": 2, "gpus": 1, "exact": "auto", "parallel": {"shard": True}}
+    run = train(lab, Fault(action="kill", rank=1, step=6, phase="forward"), **sharded)
+    assert sources(run) == ["first weights", "checkpoint"]
+    expected = [row["loss"] for row in train(lab, name="unbroken", **sharded).metrics]
+    assert [row["loss"] for row in run.metrics] == pytest.approx(expected, rel=1e-2)
