@@ -95,6 +95,20 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(setting, value)
 
 
+@contextlib.contextmanager
+def starting_patient_threads() -> Iterator[None]:
+    """Threads that start in here wait their turn when they wake, and do not interrupt one that is running.
+
+    Gloo's would interrupt the very thread whose lock they need, and then spin until their time is up.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may not.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def _started_s(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 

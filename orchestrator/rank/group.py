@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from orchestrator.process import starting_patient_threads
 from orchestrator.rank.link import Link, Signals
 from orchestrator.rank.messages import Rendezvous
 from orchestrator.rank.nccl import FOREVER, Nccl
@@ -136,7 +137,8 @@ class Group:
 
         def connect() -> None:
             try:
-                group = gloo_group(board, self.rank, self.size, self._link.address, _FORMING)
+                with starting_patient_threads():
+                    group = gloo_group(board, self.rank, self.size, self._link.address, _FORMING)
                 group.set_timeout(FOREVER)
                 formed.set_result(group)
             except Exception as error:

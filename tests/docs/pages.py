@@ -24,7 +24,7 @@ class Page:
         """The words after `orchestrator`, for each line of shell that runs it."""
         texts = self.blocks("sh", "", "yaml")
         lines = [line for text in texts for line in text.replace("\\\n", " ").splitlines()]
-        found = [re.match(r"\s*(?:exec )?orchestrator (.*)", line) for line in lines]
+        found = [re.match(r"\s*(?:exec )?orchestrator (.*?)( > .*)?$", line) for line in lines]
         return [shlex.split(match[1], comments=True) for match in found if match]
 
     @property

@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from orchestrator.placement import Mesh
 from orchestrator.planning import RankPlan
-from orchestrator.process import variables_set
+from orchestrator.process import starting_patient_threads, variables_set
 from orchestrator.rank.group import Group, GroupBroken
 from orchestrator.rank.link import Link, Signals
 from orchestrator.rank.nccl import FOREVER, NO_WATCHDOGS, choose_interface, uses_nccl
@@ -83,7 +83,7 @@ class World:
         if self._backend == "nccl":
             choose_interface(link)
         interface = os.environ.get("GLOO_SOCKET_IFNAME", link.interface)  # Else it goes by the host's name.
-        with variables_set(NO_WATCHDOGS | {"GLOO_SOCKET_IFNAME": interface}):
+        with variables_set(NO_WATCHDOGS | {"GLOO_SOCKET_IFNAME": interface}), starting_patient_threads():
             store, hook = group.board, sys.excepthook
             dist.init_process_group(self._backend, None, FOREVER, group.size, group.rank, store)
             sys.excepthook = hook  # torch wraps it once more each time.
