@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint soak
+.PHONY: demo test test-slow test-cluster lint soak
 
 demo: .venv/.digits
 	@exec $(BIN)/orchestrator run jobs/digits/job.yaml --storage runs $(ARGS)
 
+# Three processes keep two cores busy while tests wait.
+PYTEST := $(BIN)/python -m compileall -q orchestrator && $(BIN)/pytest -n 3 --dist worksteal
+
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-slow: .venv/.dev
+	$(PYTEST) -n 2 -m slow $(ARGS)
 
 # Needs root, and the programs that .ci/run installs.
 test-cluster: .venv/.dev

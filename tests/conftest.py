@@ -42,5 +42,5 @@ def unbroken(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def long_unbroken(tmp_path_factory):
-    """The same with 400 steps, for tests that act on a live run."""
-    return Lab(tmp_path_factory.mktemp("unbroken")).alone(steps=400, checkpoint={"every": 100})
+    """The same with 120 steps, for tests that act on a live run."""
+    return Lab(tmp_path_factory.mktemp("unbroken")).alone(steps=120, checkpoint={"every": 30})

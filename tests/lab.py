@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -55,6 +56,11 @@ def injecting(faults):
             assert not rehearsal.faults, f"never fired: {rehearsal.faults}, because of {error}"
             raise
     assert not rehearsal.faults, f"never fired: {rehearsal.faults}"
+
+
+def slow(*values):
+    """A case of a parametrized test that is left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def wait_until(condition, timeout_s=180):
@@ -147,7 +153,7 @@ class Lab:
 
     @contextlib.contextmanager
     def holding(self):
-        """Slows the toy recipes down. Give the job 400 steps or so."""
+        """Slows the toy recipes down. Give the job 120 steps or so."""
         (self.folder / "hold").touch()
         yield
         (self.folder / "hold").unlink()

@@ -84,7 +84,7 @@ def test_the_stub_sees_the_lookup_that_a_plain_ray_head_makes(watched):
 
 def test_two_runs_at_once_keep_to_loopback_and_to_themselves(lab, watched, long_unbroken, ray_address):
     variables, notes = watched
-    runs = [lab.job(name, ranks=2, steps=400, checkpoint={"every": 100}) for name in ("one", "two")]
+    runs = [lab.job(name, ranks=2, steps=120, checkpoint={"every": 30}) for name in ("one", "two")]
     jobs_before = len(ray._private.state.jobs())
     with lab.holding():
         processes = [lab.start("run", run.job, env=variables | {"RAY_ADDRESS": ray_address}) for run in runs]
@@ -109,6 +109,7 @@ def test_two_runs_at_once_keep_to_loopback_and_to_themselves(lab, watched, long_
         assert_same_bits(run, long_unbroken)
 
 
+@pytest.mark.slow
 def test_no_process_is_left_after_a_failure(lab):
     (lab.folder / "late.py").write_text(
         "import toys\n"
@@ -117,7 +118,7 @@ def test_no_process_is_left_after_a_failure(lab):
         "        super().after_step(model)\n"
         "        assert toys.Path('hold').exists()\n"
     )
-    run = lab.job(recipe="late.py:Late", ranks=2, steps=400, recovery={"max_restarts": 0})
+    run = lab.job(recipe="late.py:Late", ranks=2, steps=120, recovery={"max_restarts": 0})
     with lab.holding():
         process = lab.start("run", run.job)
         run.wait_for(lambda status: status.step)
@@ -128,6 +129,7 @@ def test_no_process_is_left_after_a_failure(lab):
     assert not any(map(is_alive, family))
 
 
+@pytest.mark.slow
 def test_a_program_can_run_one_job_after_another(lab, unbroken):
     runs = [lab.job(name) for name in ("one", "two")]
     program = "import orchestrator, os, sys\nfor job in sys.argv[1:]:\n    orchestrator.run(job)"

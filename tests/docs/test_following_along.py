@@ -43,6 +43,7 @@ def test_the_readme_s_job(tmp_path):
     assert orchestrator.status("digits").evaluation["eval/top1"] > 0.3
 
 
+@pytest.mark.slow
 def test_moving_a_script_over(tmp_path, ray_address):
     shutil.copy(ROOT / "jobs/script/train.py", tmp_path)
     (tmp_path / "script.yaml").write_text(MIGRATING.blocks("yaml")[0])

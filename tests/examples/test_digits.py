@@ -3,6 +3,8 @@ from sklearn.datasets import load_digits
 
 import orchestrator
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_reads_97_percent_of_unseen_digits(example, ray_address):
     run = example("digits/job.yaml").run()

@@ -17,6 +17,8 @@ import orchestrator
 from orchestrator.rank.faults import Fault
 from tests.lab import ROOT, assert_same_bits
 
+pytestmark = pytest.mark.slow
+
 MODEL = "distilbert/distilgpt2"
 MODEL_BYTES = 4 * 81_912_576
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}

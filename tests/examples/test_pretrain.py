@@ -17,6 +17,7 @@ def alone(example):
     return example("pretrain/job.yaml").run(overrides=SMALL, in_process=True)
 
 
+@pytest.mark.slow
 def test_it_learns_more_than_letter_frequencies_on_the_noam_schedule(alone):
     counts = np.unique(open_tokens(alone.job.parent / "python-docs.bin"), return_counts=True)[1]
     shares = counts / counts.sum()
@@ -27,6 +28,7 @@ def test_it_learns_more_than_letter_frequencies_on_the_noam_schedule(alone):
     assert [row["lr"] for row in alone.metrics] == pytest.approx(noam)
 
 
+@pytest.mark.slow
 def test_two_ranks_start_with_no_token_file_and_learn_the_same(example, alone, ray_address):
     run = example("pretrain/job.yaml")
     assert not list(run.job.parent.glob("*.bin"))

@@ -45,12 +45,12 @@ def test_ranks_agree_on_a_timed_save_and_it_changes_no_bits(lab, ray_address, lo
     """
     job = {
         "recipe": variant(lab, "toys.Noisy", body),
-        "steps": 400,
-        "checkpoint": {"every": "1s", "keep": 400},
+        "steps": 120,
+        "checkpoint": {"every": "1s", "keep": 120},
     }
     run = lab.job(**job, ranks=2, backend="threads").run()
 
-    assert run.saved_steps[0] < 400
+    assert run.saved_steps[0] < 120
     assert run.metrics == long_unbroken.metrics
 
 

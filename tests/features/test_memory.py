@@ -6,6 +6,8 @@ import pytest
 
 from tests.features.plain import KINDS, column
 
+pytestmark = pytest.mark.slow
+
 JOB = {"recipe": "endless.py:Endless", "evaluate": None}
 
 

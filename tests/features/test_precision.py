@@ -95,6 +95,7 @@ class Telling(torch.nn.Linear):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on the CPU")
 def test_a_compiled_model_learns_the_same_and_keeps_its_names_and_bits(lab, monkeypatch):
     """`spare` differs, so the second run needs a compilation of its own, which the first must not use up."""

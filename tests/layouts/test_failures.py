@@ -6,7 +6,7 @@ import pytest
 
 import orchestrator
 from orchestrator.rank.faults import Fault
-from tests.lab import assert_same_bits
+from tests.lab import assert_same_bits, slow
 from tests.layouts.common import SETTINGS, assert_within_rounding, layout, name_of
 
 pytestmark = pytest.mark.usefixtures("ray_address")
@@ -30,9 +30,9 @@ def telling(lab):
     ("settings", "action"),
     [
         (layout(3), "kill"),
-        (layout(3, pipeline=3), "raise"),
-        (layout(4, shard=True, tensor=2), "freeze"),
-        (layout(3, shard=True), "hang"),
+        slow(layout(3, pipeline=3), "raise"),
+        slow(layout(4, shard=True, tensor=2), "freeze"),
+        slow(layout(3, shard=True), "hang"),
     ],
     ids=name_of,
 )
@@ -48,6 +48,7 @@ def test_only_the_lost_rank_is_replaced(lab, settings, action):
     assert_same_bits(run, lab.job("unbroken", **job | {"backend": "threads"}).run())
 
 
+@pytest.mark.slow
 def test_a_notice_and_resizes_lose_no_step(lab, one_process):
     faults = [
         Fault(action="terminate", step=1, phase="update", rank=1),
@@ -61,6 +62,7 @@ def test_a_notice_and_resizes_lose_no_step(lab, one_process):
     assert_within_rounding(run, one_process)
 
 
+@pytest.mark.slow
 def test_a_failure_before_the_first_checkpoint_starts_the_recipe_anew(lab):
     job = ACTORS | {"recipe": "layered.py:Averaging"} | layout(2, shard=True)
     run = lab.job(**job).run(Fault(action="kill", step=2, phase="reduce", rank=0))
@@ -105,6 +107,7 @@ def test_a_survivor_lets_go_of_its_old_groups(lab):
     assert counts[-1] == counts[0] != "0"
 
 
+@pytest.mark.slow
 def test_a_drill(lab):
     result = orchestrator.drill(lab.job(**ACTORS | layout(2, shard=True)).job, steps=16)
     assert result.match and len(result.outages) == 4

@@ -3,6 +3,7 @@
 import pytest
 
 import orchestrator
+from tests.lab import slow
 from tests.layouts.common import SETTINGS, assert_within_rounding, layout, name_of
 
 pytestmark = pytest.mark.usefixtures("ray_address")
@@ -19,7 +20,7 @@ COMBINED = [
 ]
 
 
-@pytest.mark.parametrize("settings", EACH + COMBINED, ids=name_of)
+@pytest.mark.parametrize("settings", [*EACH, *map(slow, COMBINED)], ids=name_of)
 def test_a_layout_matches_one_process(lab, one_process, settings):
     run = lab.job(**SETTINGS | settings).run()
     assert run.events("attempt")[0].text.startswith(f"Training on {settings['ranks']} rank")
@@ -29,6 +30,7 @@ def test_a_layout_matches_one_process(lab, one_process, settings):
     assert list(orchestrator.predict(run.path)) == [pytest.approx(each, abs=1e-4) for each in expected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [layout(2), layout(4, shard=True, pipeline=2), layout(2, tensor=2)], ids=name_of
 )
@@ -46,6 +48,7 @@ def test_batching_kinds_and_habits(lab, settings, changes):
     assert_within_rounding(lab.job(**SETTINGS | changes | settings).run(), lab.alone(**SETTINGS | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("params", "settings"),
     [
@@ -60,6 +63,7 @@ def test_a_hugging_face_model_needs_no_cuts(lab, params, settings):
     assert_within_rounding(lab.job(**job | settings).run(), lab.alone(**job))
 
 
+@pytest.mark.slow
 def test_bf16(lab):
     job = SETTINGS | {"precision": "bf16", "steps": 3}
     run, reference = lab.job(**job | layout(4, shard=True, pipeline=2)).run(), lab.alone(**job)
@@ -67,6 +71,7 @@ def test_bf16(lab):
     assert run.metrics != lab.alone("fp32", **job | {"precision": "fp32"}).metrics
 
 
+@pytest.mark.slow
 def test_dropout_differs_inside_a_split_and_agrees_outside(lab):
     changes = {"recipe": "layered.py:Watching", "params": {"dropout": 0.5}, "steps": 1}
     run = lab.job(**SETTINGS | changes | layout(4, tensor=2, pipeline=2)).run()

@@ -43,6 +43,7 @@ def stop(step):
     return Fault(action="stop", step=step)
 
 
+@pytest.mark.slow
 def test_a_run_moves_through_every_layout(lab, one_process):
     (lab.folder / "showing.py").write_text(SHOWING)
     run = lab.job(**SETTINGS | {"recipe": "showing.py:Showing"} | layout(4, shard=True)).run(stop(2))
@@ -64,6 +65,7 @@ def test_a_run_moves_through_every_layout(lab, one_process):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [layout(3), layout(3, shard=True), layout(3, pipeline=3), layout(4, shard=True, tensor=2)],
@@ -76,6 +78,7 @@ def test_the_same_layout_resumes_on_the_same_bits(lab, settings):
     assert not run.status.caveats
 
 
+@pytest.mark.slow
 def test_the_recipes_own_state_moves_too(lab):
     job = SETTINGS | {"recipe": "layered.py:Averaging"}
     run = lab.job(**job | layout(3, shard=True)).run(stop(3))
@@ -83,6 +86,7 @@ def test_the_recipes_own_state_moves_too(lab):
     assert_within_rounding(run, lab.alone(**job))
 
 
+@pytest.mark.slow
 def test_frozen_shards_are_stored_once_for_each_layout(lab):
     job = SETTINGS | {"recipe": "layered.py:Thawing"}
     run = lab.job(**job | layout(2, shard=True)).run(stop(6))
@@ -107,6 +111,7 @@ def test_a_damaged_shard_is_passed_over(lab):
     assert_same_bits(run, lab.job("unbroken", **SETTINGS | layout(2, shard=True)).run())
 
 
+@pytest.mark.slow
 def test_evaluating_a_checkpoint_in_another_layout(one_process):
     row = orchestrator.evaluate(one_process.path, overrides=layout(4, shard=True, pipeline=2))
     assert row == pytest.approx(one_process.status.evaluation, rel=1e-5)

@@ -79,6 +79,7 @@ def test_the_regions_tile_the_tensor_once_for_each_copy(shape, sizes, axis, shar
     assert covered.eq(1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [layout(3, shard=True), layout(3, pipeline=3), layout(4, shard=True, tensor=2)], ids=name_of
 )
@@ -114,6 +115,7 @@ def test_a_rank_reads_the_bytes_of_its_plan_and_no_others(lab, one_process, ray_
         assert "layers.2.down.weight" not in read and held == part["memory"]["weights"]
 
 
+@pytest.mark.slow
 def test_a_70b_model_on_512_ranks_fits_one_screen(lab):
     (lab.folder / "large.py").write_text(SEVENTY_B)
     job = {"recipe": "large.py:Large", "batching": {"kind": "fixed", "size": 512}}
@@ -125,6 +127,7 @@ def test_a_70b_model_on_512_ranks_fits_one_screen(lab):
     assert re.search(r"layers.\{0-79\}.mlp.down_proj.weight +8192x28672 +512x3584 +0-3", result.stdout)
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_fit_is_told_a_layout_that_does(lab):
     (lab.folder / "large.py").write_text(SEVENTY_B)
     job = {"recipe": "large.py:Large", "batching": {"kind": "fixed", "size": 512}, "ranks": 8}
@@ -159,6 +162,7 @@ def test_a_line_up_keeps_each_tensor_group_on_one_node():
     assert line_up("abc", tensor=2) == "" and line_up("abc") == "abc"
 
 
+@pytest.mark.slow
 def test_tensor_groups_are_placed_on_one_node_each(lab, nodes, one_process):
     for _ in range(2):
         nodes.add(3)

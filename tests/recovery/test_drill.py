@@ -38,6 +38,7 @@ def test_a_sound_recipe_passes_and_its_run_is_not_touched(lab, ray_address):
     assert not run.path.exists()
 
 
+@pytest.mark.slow
 def test_forgotten_state_is_found(lab, ray_address):
     run = lab.job(recipe="quirks.py:Forgetful", backend="threads", recovery=QUICK)
 

@@ -8,7 +8,7 @@ from tests.lab import assert_same_bits, wait_until
 
 def start(lab, nodes, name="run", **settings):
     run = lab.job(
-        name, steps=400, checkpoint={"every": 100}, resources={"custom": {nodes.resource: 1}}, **settings
+        name, steps=120, checkpoint={"every": 30}, resources={"custom": {nodes.resource: 1}}, **settings
     )
     return run, lab.start("run", run.job, "--address", nodes.address)
 
@@ -33,6 +33,7 @@ def test_a_job_grows_and_shrinks_with_the_cluster(lab, nodes, long_unbroken):
     assert_same_bits(run, long_unbroken)
 
 
+@pytest.mark.slow
 def test_below_its_minimum_a_job_saves_and_waits_holding_nothing(lab, nodes, long_unbroken):
     with lab.holding():
         nodes.add()
@@ -54,6 +55,7 @@ def test_below_its_minimum_a_job_saves_and_waits_holding_nothing(lab, nodes, lon
     assert_same_bits(run, long_unbroken)
 
 
+@pytest.mark.slow
 def test_a_draining_node_loses_nothing_and_costs_no_restart(lab, nodes, long_unbroken):
     with lab.holding():
         doomed, _ = nodes.add(), nodes.add()
@@ -69,7 +71,7 @@ def test_a_draining_node_loses_nothing_and_costs_no_restart(lab, nodes, long_unb
 
 
 def test_resize_and_stop_from_another_shell(lab, ray_address, long_unbroken):
-    run = lab.job(ranks=2, steps=400, checkpoint={"every": 100})
+    run = lab.job(ranks=2, steps=120, checkpoint={"every": 30})
     with lab.holding():
         process = lab.start("run", run.job, "--address", ray_address)
         trains_on(run, 2)

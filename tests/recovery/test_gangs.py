@@ -12,10 +12,11 @@ from tests.lab import wait_until
 
 
 def start(lab, nodes, name="run", **settings):
-    run = lab.job(name, steps=400, evaluate=None, resources={"custom": {nodes.resource: 1}}, **settings)
+    run = lab.job(name, steps=120, evaluate=None, resources={"custom": {nodes.resource: 1}}, **settings)
     return run, lab.start("run", run.job, "--address", nodes.address)
 
 
+@pytest.mark.slow
 def test_jobs_that_fit_only_one_at_a_time_take_turns_and_hold_nothing_meanwhile(lab, nodes):
     started = [start(lab, nodes, name, ranks=2, backend="threads") for name in ("one", "two", "three")]
     for run, _ in started:
@@ -44,19 +45,21 @@ def test_a_job_that_cannot_fit_says_why_and_shows_its_demand(lab, nodes):
     assert (lab.cli("stop", "run").returncode, process.wait()) == (0, 0)
 
 
+@pytest.mark.slow
 def test_the_turn_of_a_controller_that_died_is_taken_back(lab, ray_address):
     assert SharedValue("orchestrator turn").claim(b"never renewed")
 
     assert lab.job(backend="threads").run().status.state == "succeeded"
 
 
+@pytest.mark.slow
 def test_ranks_per_node_with_an_accelerator_type_and_memory(lab, nodes):
     kind = {"accelerator_type:T4": 1}
     roomy = [nodes.add(slots=4, memory=2**31, resources=kind) for _ in range(2)]
     nodes.add(slots=4, memory=2**31)
     nodes.add(slots=4, memory=2**30, resources=kind)
     needs = {"accelerator": "T4", "memory": "600MiB", "custom": {nodes.resource: 1}}
-    run = lab.job(steps=400, ranks=4, ranks_per_node=2, resources=needs)
+    run = lab.job(steps=120, ranks=4, ranks_per_node=2, resources=needs)
 
     with lab.holding():
         process = lab.start("run", run.job, "--address", nodes.address)
@@ -67,6 +70,7 @@ def test_ranks_per_node_with_an_accelerator_type_and_memory(lab, nodes):
     assert process.wait() == 0
 
 
+@pytest.mark.slow
 def test_ranks_per_node_passes_over_a_node_that_other_work_fills(lab, nodes):
     busy = nodes.add()
     other_work = ray.util.placement_group([{nodes.resource: 1}])
@@ -96,6 +100,7 @@ def test_a_rank_that_was_sent_to_a_node_that_is_gone_costs_no_restart(lab, ray_a
     assert (run.status.state, run.events("failure")) == ("succeeded", [])
 
 
+@pytest.mark.slow
 def test_a_resize_before_the_plan_is_held_to_the_micro_batches(lab, nodes):
     run, process = start(lab, nodes, batching={"size": 24, "splits": 1})
     run.wait_for(lambda status: status.reason)

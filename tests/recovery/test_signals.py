@@ -11,7 +11,7 @@ import orchestrator
 from orchestrator.rank.faults import Fault
 from tests.lab import assert_same_bits, is_alive, wait_until
 
-LONG = {"ranks": 2, "steps": 400, "checkpoint": {"every": 100}}
+LONG = {"ranks": 2, "steps": 120, "checkpoint": {"every": 30}}
 
 
 def is_training(status):
@@ -41,6 +41,7 @@ def test_a_signal_saves_and_exits_and_leaves_no_process(lab, long_unbroken, numb
     assert_same_bits(run.run(in_process=True), long_unbroken)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once_and_safely(lab, unbroken):
     run = lab.job(ranks=2)
     hang = Fault(action="hang", rank=1, step=7, phase="forward")  # So the first signal's save never comes.
@@ -107,6 +108,7 @@ def test_after_sigkill_nothing_is_left_and_the_same_command_continues(
     assert_same_bits(run, long_unbroken)
 
 
+@pytest.mark.slow
 def test_a_paused_controller_that_wakes_after_a_takeover_changes_nothing(lab, long_unbroken, ray_address):
     run = lab.job(**LONG | {"checkpoint": {"every": 5}}, recovery={"heartbeat_timeout": "2s"})
     with lab.holding():

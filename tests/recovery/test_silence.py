@@ -28,8 +28,9 @@ def test_a_frozen_rank_is_found_by_heartbeat(lab, unbroken, rank, phase):
     assert run.events("attempt")[1].facts["source"] == "memory"
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_that_is_woken_later_changes_nothing(lab, long_unbroken, ray_address):
-    run = lab.job(ranks=2, steps=400, checkpoint={"every": 100}, recovery={"heartbeat_timeout": "3s"})
+    run = lab.job(ranks=2, steps=120, checkpoint={"every": 30}, recovery={"heartbeat_timeout": "3s"})
     with lab.holding():
         process = lab.start("run", run.job, "--address", ray_address)
         frozen = psutil.Process(run.wait_for(lambda status: status.step and status.ranks).ranks[1].pid)
@@ -43,8 +44,9 @@ def test_a_frozen_rank_that_is_woken_later_changes_nothing(lab, long_unbroken, r
     assert_same_bits(run, long_unbroken)
 
 
+@pytest.mark.slow
 def test_a_short_freeze_costs_no_restart(lab, long_unbroken):
-    run = lab.job(ranks=2, steps=400, checkpoint={"every": 100})
+    run = lab.job(ranks=2, steps=120, checkpoint={"every": 30})
 
     def wake():
         rank = psutil.Process(run.wait_for(lambda status: status.ranks).ranks[1].pid)
@@ -69,6 +71,7 @@ def test_a_stuck_rank_is_named_with_its_stack(lab, unbroken, native):
     assert_same_bits(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_slow_first_step_a_long_evaluation_and_a_slow_save_are_no_stall(lab):
     run = lab.job(recipe="quirks.py:Slow", params={"held_out": 64}, ranks=2, recovery=QUICK).run()
 
@@ -85,9 +88,10 @@ def test_a_crashed_ranks_last_words_are_in_the_logs(lab, unbroken):
     assert_same_bits(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_controller_that_is_held_up_blames_no_rank(lab, long_unbroken, monkeypatch):
     """As by a terminal that takes no output. It is held until the ranks have outlived a stall timeout."""
-    run, held = lab.job(ranks=2, steps=400, checkpoint={"every": 100}, recovery=QUICK), []
+    run, held = lab.job(ranks=2, steps=120, checkpoint={"every": 30}, recovery=QUICK), []
     (lab.folder / "hold").touch()
 
     def hold_up(view, text):

@@ -8,7 +8,10 @@ from playwright.sync_api import sync_playwright
 import orchestrator
 from tests.lab import Lab
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH"),
+    pytest.mark.slow,
+]
 
 NAME = '<a href="x">%{x}&amp;<img src=x onerror=alert(1)>$x$'
 KEY = "</script><script>alert(2)</script><b>%{y}"

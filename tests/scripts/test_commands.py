@@ -44,6 +44,7 @@ def pids(lab, count):
     return [psutil.Process(int(file.stem)) for file in lab.folder.glob("*.pid")]
 
 
+@pytest.mark.slow
 def test_the_example_gives_the_weights_that_it_does_under_torchrun(lab, capsys):
     job = ROOT / "jobs/script/job.yaml"
 
@@ -108,6 +109,7 @@ def test_a_script_that_keeps_failing_fails_the_run_and_can_be_fixed(lab):
     assert run.run(overrides={"command": ["python", "script.py", "fixed"]}).status.state == "succeeded"
 
 
+@pytest.mark.slow
 def test_running_for_long_does_not_earn_a_failing_script_more_restarts(lab):
     recovery = {"max_restarts": 1, "refill_after": "200ms"}
     run = script_job(lab, "time.sleep(1); sys.exit(attempt < 3)", ranks=1, recovery=recovery)
@@ -150,6 +152,7 @@ def test_sigterm_to_all_of_a_workers_processes_lets_the_script_save_first(lab, r
     assert len(run.events("attempt")) == 2
 
 
+@pytest.mark.slow
 def test_the_example_runs_on_s3(s3):  # noqa: F811
     status = orchestrator.run(
         ROOT / "jobs/script/job.yaml", storage=s3.url, overrides={"secrets": list(s3.env)}
@@ -202,6 +205,7 @@ def test_no_child_is_left_not_even_a_daemon(lab, ray_address, victim):
     wait_until(lambda: not is_alive(daemon), timeout_s=30)
 
 
+@pytest.mark.slow
 def test_each_rank_sees_all_of_the_jobs_gpus_on_its_node(lab, nodes):
     """Ray hands out the numbers of GPUs that a node is said to have, whether or not it does."""
     nodes.add(slots=2, num_gpus=3)
@@ -214,6 +218,7 @@ def test_each_rank_sees_all_of_the_jobs_gpus_on_its_node(lab, nodes):
     assert len(set(first.split()[1].split(","))) == 2
 
 
+@pytest.mark.slow
 def test_a_script_that_uses_hugging_face_trainer(lab):
     source = """
         import torch, transformers as hf

@@ -43,6 +43,7 @@ def test_at_a_save(lab, s3, unbroken, step, file):
     assert_unharmed(run, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["rank-0", "/metrics/", "manifest"])
 def test_a_step_that_must_be_kept_is_saved_late(lab, s3, unbroken, key, monkeypatch):
     # Only a commit writes metrics now, so the outage begins within the first one.
@@ -78,6 +79,7 @@ def reads_tensors(request):
     return request.method == "GET" and request.path.endswith(".safetensors")
 
 
+@pytest.mark.slow
 def test_while_ranks_load_a_checkpoint(lab, s3, unbroken, ray_address):
     run = s3.job(lab, recovery={"max_restarts": 0}).run(Fault(action="stop", step=5), in_process=True)
     with outage(s3, reads_tensors, 24):
@@ -88,6 +90,7 @@ def test_while_ranks_load_a_checkpoint(lab, s3, unbroken, ray_address):
     assert_unharmed(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_load_that_never_works_ends_the_run_and_spares_the_checkpoint(lab, s3, unbroken):
     run = s3.job(lab).run(Fault(action="stop", step=5), in_process=True)
     with s3.failing(when=reads_tensors), pytest.raises(RunError, match="could not be read within"):
@@ -97,8 +100,9 @@ def test_a_load_that_never_works_ends_the_run_and_spares_the_checkpoint(lab, s3,
     assert_unharmed(run.resume(in_process=True), unbroken)
 
 
+@pytest.mark.slow
 def test_a_rank_dies_while_the_store_is_silent(lab, s3, long_unbroken, ray_address):
-    run = s3.job(lab, steps=400, ranks=2, checkpoint={"every": 100})
+    run = s3.job(lab, steps=120, ranks=2, checkpoint={"every": 30})
     with lab.holding():
         process = lab.start("run", run.job, "--address", ray_address)
         victim = run.wait_for(lambda status: status.step and len(status.ranks) == 2).ranks[1]

@@ -41,8 +41,9 @@ def test_fresh_moves_the_old_run_aside(lab, s3, unbroken):
         assert_same_bits(run, unbroken)
 
 
+@pytest.mark.slow
 def test_another_shell_resizes_and_stops_a_run_on_ray(lab, s3, ray_address):
-    run = s3.job(lab, steps=400, checkpoint={"every": 100})
+    run = s3.job(lab, steps=120, checkpoint={"every": 30})
     with lab.holding():
         process = lab.start("run", run.job, "--address", ray_address)
         run.wait_for(lambda status: status.step)

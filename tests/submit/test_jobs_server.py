@@ -26,6 +26,7 @@ def once(relay, ending, *faults):
     relay.fault = lambda request: request.endswith(ending) and left and left.pop(0)
 
 
+@pytest.mark.slow
 def test_a_long_output_is_streamed_and_each_line_comes_once(server, head, relay, monkeypatch, tmp_path):
     monkeypatch.setattr(jobs, "_LONG_OUTPUT", 0)
     once(relay, "/logs/tail", b"HTTP/1.1 400 No upgrades here\r\n\r\n")
@@ -48,6 +49,7 @@ def test_a_long_output_is_streamed_and_each_line_comes_once(server, head, relay,
     assert lines[-1] == "last"
 
 
+@pytest.mark.slow
 def test_a_head_that_asks_for_another_try_gets_it(server, relay):
     no_agent = b"HTTP/1.1 500 Error\r\n\r\nNo available agent to submit job, please try again later."
     once(relay, "POST /api/jobs/", no_agent, b"HTTP/1.1 429 Slow down\r\n\r\n")

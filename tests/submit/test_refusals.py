@@ -10,6 +10,8 @@ import orchestrator
 from orchestrator.cluster import bundle, jobs
 from tests.submit.head import free_port
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def refusal(client, head, relay, monkeypatch, tmp_path):

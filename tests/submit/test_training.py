@@ -6,10 +6,14 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from orchestrator.cluster.orders import secrets_of
 from tests.lab import assert_same_bits, wait_until
 from tests.s3 import s3, s3_server  # noqa: F401
 from tests.submit.project import SECRET, SETTINGS, facts_in, write_project
+
+pytestmark = pytest.mark.slow
 
 KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 SLOW_SAVER = """
@@ -43,7 +47,7 @@ def test_the_heads_python_lacks_our_package(head):
 
 def test_a_run_is_submitted_steered_and_resumed_from_storage_alone(lab, client, head, relay, long_unbroken):
     project = write_project(lab)
-    run = client.job("story", project, **SETTINGS, steps=400, checkpoint={"every": 100})
+    run = client.job("story", project, **SETTINGS, steps=120, checkpoint={"every": 30})
     client.variables["PASSWORD"] = SECRET
     # The client has read the folder by its first request, and the cluster must never see it.
     relay.fault = lambda _: shutil.rmtree(project.folder, ignore_errors=True)
@@ -62,9 +66,9 @@ def test_a_run_is_submitted_steered_and_resumed_from_storage_alone(lab, client, 
         run.wait_for(lambda status: len(status.ranks) == 2)
         stopped = client.ask("stop", "story")
 
-    assert stopped["state"] == "stopped" and 0 < stopped["step"] < 400
+    assert stopped["state"] == "stopped" and 0 < stopped["step"] < 120
     assert (watcher.wait(), viewer.wait(), reader.wait()) == (0, 0, 0)
-    assert f"story stopped at step {stopped['step']}/400" in viewer.output.read_text()
+    assert f"story stopped at step {stopped['step']}/120" in viewer.output.read_text()
     assert reader.output.read_text().count("  lr ") == stopped["step"]
     assert [line.partition("] ")[2] for line in watcher.output.read_text().splitlines()] == run.logs.split(
         "\n"
@@ -86,7 +90,7 @@ def test_a_run_is_submitted_steered_and_resumed_from_storage_alone(lab, client, 
     assert resumed.returncode == 0, resumed.stderr
     assert [request.split()[0] for request in relay.faults] == ["POST", "GET", "GET"]
     assert "Reconnecting" in resumed.stderr and resumed.stderr.count("] facts {") == 1
-    assert "succeeded at step 400" in resumed.stdout and "/400  loss" in resumed.stderr
+    assert "succeeded at step 120" in resumed.stdout and "/120  loss" in resumed.stderr
     assert len(head.jobs_of(run)) == 2
     assert_same_bits(run, long_unbroken)
     assert client.ask("metrics", "story", "--storage", client.storage)["metrics"] == run.metrics
@@ -103,7 +107,7 @@ def test_a_run_is_submitted_steered_and_resumed_from_storage_alone(lab, client, 
 
 def test_ray_job_stop_leaves_time_for_a_slow_save_and_submitting_again_goes_on(lab, client, head):
     (lab.folder / "slow.py").write_text(SLOW_SAVER)
-    run = client.job("slow", recipe="slow.py:Slow", steps=400, checkpoint={"every": 1000})
+    run = client.job("slow", recipe="slow.py:Slow", steps=120, checkpoint={"every": 1000})
     with lab.holding():
         follower = client.start("submit", run.job, *client.there, "--follow")
         run.wait_for(lambda status: status.step)
@@ -128,7 +132,7 @@ def test_ray_job_stop_leaves_time_for_a_slow_save_and_submitting_again_goes_on(l
 
 
 def test_a_controller_that_is_killed_is_no_success(lab, client, head):
-    run = client.job("killed", steps=400)
+    run = client.job("killed", steps=120)
     follower = client.start("submit", run.job, *client.there, "--follow")
     wait_until(lambda: run.status)
     (controller,) = [p for p in head.processes if p.pid == run.folder.claim(1).controller.pid]

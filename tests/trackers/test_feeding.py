@@ -15,6 +15,8 @@ from tests.lab import is_alive, wait_until
 from tests.trackers import readers
 from tests.trackers.readers import assert_all_hold, points
 
+pytestmark = pytest.mark.slow
+
 ALL = ["tensorboard", "mlflow", "wandb"]
 
 ODD = """

@@ -12,6 +12,8 @@ from tests.lab import assert_same_bits, is_alive, wait_until
 from tests.trackers import readers
 from tests.trackers.readers import points
 
+pytestmark = pytest.mark.slow
+
 # A client that does all that one must not.
 RUDE = """
 import os, pathlib, signal, subprocess, sys, time

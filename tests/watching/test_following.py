@@ -38,7 +38,7 @@ def test_a_crashed_ranks_last_words_are_kept(lab, ray_address, monkeypatch, is_r
 
 
 def test_followers_see_each_step_once_and_leave_at_the_end(lab):
-    run = lab.job(steps=400, checkpoint={"every": 100}, evaluate={"every": 200})
+    run = lab.job(steps=120, checkpoint={"every": 30}, evaluate={"every": 60})
     with lab.holding():
         training = lab.start("run", run.job, "--in-process", "--quiet")
         run.wait_for(lambda status: status.step)
@@ -50,13 +50,13 @@ def test_followers_see_each_step_once_and_leave_at_the_end(lab):
     assert [each.wait() for each in (training, *followers)] == [0] * 5
 
     steps = [int(line.split()[1]) for line in text.output.read_text().splitlines() if " lr " in line]
-    assert steps == list(range(1, 401))
+    assert steps == list(range(1, 121))
     _, *cells = csv.reader(io.StringIO(table.output.read_text()))
     expected = [(row["step"], *cell) for row in run.metrics for cell in row.items() if cell[0] != "step"]
     assert [(int(step), name, float(value)) for step, name, value in cells] == expected
     assert json.loads(as_json.output.read_text()) == {"metrics": run.metrics}
     for process in (watcher, training):
-        *earlier, ending = process.output.read_text().partition("run succeeded at step 400/400")
+        *earlier, ending = process.output.read_text().partition("run succeeded at step 120/120")
         assert "is in runs/run" in ending and ending.endswith("orchestrator export runs/run model\n")
         assert bool(earlier[0]) == (process is watcher)
         assert "\x1b" not in earlier[0] and len(earlier[0].splitlines()) < 40

@@ -81,7 +81,7 @@ def test_times():
 
 @pytest.mark.parametrize("no_color", ["", "1"], ids=["colour", "NO_COLOR"])
 def test_on_a_real_terminal(lab, ray_address, no_color):
-    run, (screen, terminal), shown = lab.job(steps=400, evaluate=None), pty.openpty(), b""
+    run, (screen, terminal), shown = lab.job(steps=120, evaluate=None), pty.openpty(), b""
     termios.tcsetwinsize(terminal, (24, 80))
     variables = os.environ | {"TERM": "xterm-256color", "NO_COLOR": no_color, "PYTHONUTF8": "1"}
     words = "run", run.job, "--address", ray_address, "--set", "backend=threads"

@@ -46,6 +46,7 @@ def test_going_back_to_a_checkpoint_is_recovery_and_redone_work(lab, ray_address
     assert [pace.step for pace in run.folder.paces()] == sorted({pace.step for pace in run.folder.paces()})
 
 
+@pytest.mark.slow
 def test_a_frozen_ranks_silence_shows_and_counts_as_recovery(lab, ray_address, monkeypatch):
     seen = set()
     monkeypatch.setattr(
@@ -70,6 +71,7 @@ def test_a_recipes_metric_cannot_replace_ours(name):
         read_loss(orchestrator.Loss(1.0, metrics={name: 0.5}), 4, "loss")
 
 
+@pytest.mark.slow
 def test_a_straggler_is_named(lab, ray_address):
     run = lab.job(recipe="paced.py:Straggling", ranks=2, backend="threads", batching={"size": 20}).run()
 

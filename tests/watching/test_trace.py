@@ -110,6 +110,7 @@ def test_a_rank_whose_clock_is_an_hour_ahead_is_set_right(lab, ray_address, monk
     assert [is_within(step, launch) for step in having(events, cat="marker")] == [True] * 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [layout(2, shard=True), layout(2, pipeline=2)], ids=name_of)
 def test_spare_and_trial_passes_are_not_marked(lab, ray_address, settings):
     run = lab.job(**SETTINGS | settings | {"steps": 1, "step_marker": "second-level-while-loop"}).run()
