@@ -28,6 +28,8 @@ from orchestrator.rank.output import take_rest
 _CHECK_EVERY_S = 0.1
 _STACK_WAIT_S = 0.5
 _GOODBYE_S = 3.0
+# A thread cannot be killed, and one that is inside torch when Python exits aborts the process.
+_THREAD_GOODBYE_S = 30.0
 _LEAST_PATIENCE_S = 20.0
 
 
@@ -202,9 +204,10 @@ class Crew:
 
     def _check(self) -> Iterator[tuple[Worker, Message]]:
         exits = self.backend.exits()
+        goodbye_s = _GOODBYE_S if self.backend.has_processes else _THREAD_GOODBYE_S
         for worker in list(self._workers.values()):
             if worker.dismissed_at is not None:
-                if self.now > worker.dismissed_at + _GOODBYE_S:
+                if self.now > worker.dismissed_at + goodbye_s:
                     self._remove(worker, kill=True)
             # One that has connected has a last message or an end of file on its way, which says more.
             elif worker.number in exits and worker.line.heard_at is None:

@@ -19,6 +19,8 @@ from orchestrator.planning import Inventory, Plan, make_plan
 from orchestrator.rank import messages as m
 from orchestrator.spec import Ranks, Resources
 
+_CONNECTING_S = 5.0
+
 Output = Callable[[int, str], None]
 
 
@@ -54,7 +56,12 @@ class ErrandRunner:
             crew.hire(ranks)
             finished, next_batch = 0, 0
             early: dict[int, tuple[str, ...]] = {}
-            for worker, message in _news(crew, mandate):
+
+            def launch_once_complete() -> None:
+                if not crew.attempt and self._is_complete(crew, ranks):
+                    self._launch(crew, task)
+
+            for worker, message in _news(crew, mandate, launch_once_complete):
                 match message:
                     case m.Built() if task.action == "predict" and "predict" not in message.inventory.hooks:
                         raise InputError(
@@ -63,8 +70,6 @@ class ErrandRunner:
                         )
                     case m.Built():
                         crew.send(worker, self._prepare(message))
-                    case m.Ready() if not crew.attempt and self._is_complete(crew, ranks):
-                        self._launch(crew, task)
                     case m.Unreadable() if message.attempt == crew.attempt:
                         self.choice.reject(message.reason)
                         self._launch(crew, task)
@@ -92,10 +97,13 @@ class ErrandRunner:
         return m.Prepare(plan=part, horizon=plan.pins.horizon, schedule_changed=True)
 
     def _is_complete(self, crew: Crew, ranks: int) -> bool:
-        """A worker that has not connected may have found no room. Only a split model has to wait for it."""
+        """A worker that is slow to connect may have found no room. Only a split model has to wait for it."""
         if self.mandate.running_job.parallel.splits_model:
             return sum(worker.ready for worker in crew.workers) == ranks
-        return all(worker.ready or worker.hello is None for worker in crew.workers)
+        coming = [worker for worker in crew.workers if not worker.ready]
+        return len(coming) < ranks and all(
+            worker.hello is None and crew.now > worker.hired_at + _CONNECTING_S for worker in coming
+        )
 
     def _launch(self, crew: Crew, task: m.Task) -> None:
         checkpoint, job, plan = self.choice.renew(), self.mandate.running_job, self._plan
@@ -117,7 +125,9 @@ class ErrandRunner:
             crew.send(worker, order)
 
 
-def _news(crew: Crew, mandate: Mandate) -> Iterator[tuple[Worker, m.Message]]:
+def _news(
+    crew: Crew, mandate: Mandate, after_poll: Callable[[], None] = lambda: None
+) -> Iterator[tuple[Worker, m.Message]]:
     """An errand loses nothing by failing, so any failure ends it."""
     broken: tuple[float, m.Broken] | None = None
     while not broken or crew.now < broken[0] + mandate.job.recovery.heartbeat_timeout_s:
@@ -133,5 +143,6 @@ def _news(crew: Crew, mandate: Mandate) -> Iterator[tuple[Worker, m.Message]]:
             yield worker, message
             if isinstance(message, m.Broken) and message.attempt == crew.attempt:  # A cause should follow.
                 broken = broken or (crew.now, message)
+        after_poll()
         broken = broken if broken and broken[1].attempt == crew.attempt else None
     raise RunError(f"The ranks lost touch with each other: {broken[1].error}")

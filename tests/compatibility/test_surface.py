@@ -38,4 +38,4 @@ def test_the_json_keys_that_no_model_has(unbroken):
     assert unbroken.metrics[-1].keys() >= row
     (rank,) = orchestrator.plan(unbroken.job).to_json()["ranks"]
     assert rank.keys() >= {"rank", "coordinates", "bytes", "tensors"}
-    assert {tensor["placement"] for tensor in rank["tensors"].values()} == {"omit"}
+    assert {tensor["placement"] for tensor in rank["tensors"].values()} == {"materialize"}

@@ -8,6 +8,8 @@ from transformers import AutoTokenizer
 from jobs.finetune.samples import IGNORED, SampleReader
 from orchestrator import InputError
 
+pytestmark = pytest.mark.slow
+
 END = "<|endoftext|>"
 TEXTS = ["Un café, s'il vous plaît.", "One\u2028sample.", "Ångström"]
 TEMPLATE = (

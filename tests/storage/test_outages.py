@@ -10,16 +10,21 @@ from orchestrator.rank.faults import Fault
 from tests.lab import assert_same_bits, wait_until
 
 
-def outage(s3, begins, requests, fault="refuse"):
-    """From the first request that `begins` accepts, so many fail. The store's own retries take four."""
-    begun = []
+def outage(s3, begins, requests):
+    """From the first request that `begins` accepts, so many fail.
+
+    Renewals may use them up, so that one also fails for as long as the store tries it, which is four times.
+    """
+    own, everything = [], []
 
     def when(request):
-        if begins(request):
-            begun.append(request)
-        return begun
+        if is_own := begins(request):
+            own.append(request)
+        if own:
+            everything.append(request)
+        return own and (len(everything) <= requests or (is_own and len(own) <= 4))
 
-    return s3.failing(fault, when, times=requests)
+    return s3.failing("refuse", when)
 
 
 def put_of(*words):
