@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from orchestrator.cluster.connection import private_ray
+from orchestrator.cluster import connection
 from orchestrator.process import variables_set
 
 pytest.register_assert_rewrite("tests.lab")
@@ -19,7 +19,7 @@ def lab(tmp_path):
 @pytest.fixture(scope="session")
 def ray_address():
     """One embedded Ray for all tests. Verbs in this process use it, and commands can be given its address."""
-    with private_ray(PRELOAD):
+    with connection._shared(connection._embedded(PRELOAD)):
         import ray
 
         with variables_set({"SHARED_RAY": (address := ray.get_runtime_context().gcs_address)}):

@@ -21,9 +21,9 @@ _HOMES = {
     "kills": "recovery",
     "storm": "recovery",
     "commands": "starting",
+    "growth": "growth",  # While this process is small, since a child's peak memory starts from its parent's.
     "controller": "crowd",
     "unattended": "stepping",
-    "growth": "growth",
     "gpu": "on_gpu",
 }
 

@@ -32,6 +32,8 @@ from orchestrator.spec import load_job
 from orchestrator.store import open_store
 
 _STEPS, _STEP_S, _SAVE_EVERY = 60, 0.1, 30
+_TREE = {part: {"dict": []} for part in ("model", "buffers", "extra_state")}
+_TREE |= {part: {"list": []} for part in ("frozen", "eval_mode", "optimizers")}
 _BUILT = m.Built(
     inventory=Inventory(
         tensors=[ModelTensor(dtype="F32", shape=(8,), names=(f"w{n}",), trainable=True) for n in range(100)],
@@ -81,7 +83,7 @@ class Rank:
 def _saved(save: SaveId, rank: int) -> m.Saved:
     file = save.file(rank, frozen=False)
     piece = Piece(file=file, offset=64, start=(0,), shape=(8,), hash="0" * 32)
-    state = State(progress=Progress(step=save.step, position=Position(kind="fixed")), tree={}, weights={})
+    state = State(progress=Progress(step=save.step, position=Position(kind="fixed")), tree=_TREE, weights={})
     part = Part(
         id=save,
         rank=rank,

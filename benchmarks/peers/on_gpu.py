@@ -16,5 +16,5 @@ def gpu(repeats: int) -> None:
     rates = in_turn(repeats, *(partial(steps_per_second, command, _WORK) for command in commands))
     free, exact, bare = ([_TOKENS * each / 1000 for each in results] for results in rates)
     compare("Tokens on one rank, `exact: false`", "k/s", free, "a bare loop", bare, "≥ 0.97")
-    compare("Tokens on one rank, exact", "k/s", exact, "a bare loop", bare)
+    compare("Tokens on one rank, exact", "k/s", exact, "a bare loop", bare, "≥ 0.97")
     checkpoint_of("GPT-2 small's checkpoint", Work("gpt2", 2, save_every=1, gpus=0.5), repeats)

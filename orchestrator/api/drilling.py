@@ -48,7 +48,9 @@ def drill(
     with located(file), contextlib.ExitStack() as stack:
         mandate = mandates.to_start(file)
         scratch = stack.enter_context(_scratch(storage))
-        backend = stack.enter_context(open_backend(file.job, address, in_process=False, code=mandate.code))
+        # Forks would hide a recipe that depends on the order of a set, which a real resume changes.
+        opened = open_backend(file.job, address, in_process=False, code=mandate.code, forks=False)
+        backend = stack.enter_context(opened)
         room = backend.room().ranks
         copy = file.job.parallel.ranks_per_copy
         ranks = max(file.job.ranks.min, min(file.job.ranks.max, room) // copy * copy)

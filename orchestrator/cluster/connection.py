@@ -42,9 +42,12 @@ _connection = _Connection()
 
 @contextlib.contextmanager
 def open_backend(
-    job: Job, address: str | None, *, in_process: bool, code: Code | None = None
+    job: Job, address: str | None, *, in_process: bool, code: Code | None = None, forks: bool = True
 ) -> Iterator[Backend]:
-    """`code` has the files that `runtime.pip` names, for a Ray at `address`."""
+    """`code` has the files that `runtime.pip` names, for a Ray at `address`.
+
+    `forks` lets an embedded Ray fork its workers, which then all hash strings alike.
+    """
     if in_process:
         if address:
             raise InputError("--in-process uses no Ray, so it cannot go with --address. Leave one out.")
@@ -53,7 +56,8 @@ def open_backend(
         return
     if address is None and not _connection.users:
         check_installed(job)  # Before a Ray is started for nothing.
-    with _backend(job, _joined(address, job, code) if address else _embedded(preload_for(job))) as backend:
+    preload = preload_for(job) if forks else Preload()
+    with _backend(job, _joined(address, job, code) if address else _embedded(preload)) as backend:
         yield backend
 
 
@@ -78,11 +82,6 @@ def _backend(job: Job, way: _Way) -> Iterator[Backend]:
                     setting="resources",
                 )
             yield backend
-
-
-def private_ray(preload: Preload) -> _Way:
-    """An embedded Ray, which every verb that is called meanwhile uses."""
-    return _shared(_embedded(preload))
 
 
 @contextlib.contextmanager

@@ -30,7 +30,8 @@ def _stay_with(worker: int, line: socket.socket, raylet: int) -> None:
     """Until the worker ends, which closes the line. It cannot see the raylet's end, as a child would."""
     while not select.select([line], [], [], 1)[0]:
         if os.getppid() != raylet:
-            os.kill(worker, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(worker, signal.SIGKILL)
             return
 
 

@@ -1,5 +1,6 @@
 """The workers: hires them, keeps their output, notices their loss, and leaves none behind."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +27,7 @@ from orchestrator.rank.messages import (
 from orchestrator.rank.output import take_rest
 
 _CHECK_EVERY_S = 0.1
+_REUSE_S = 1.0  # For so long, Ray may hand a task to a process that we have killed. That is no failure.
 _STACK_WAIT_S = 0.5
 _GOODBYE_S = 3.0
 # A thread cannot be killed, and one that is inside torch when Python exits aborts the process.
@@ -82,6 +84,7 @@ class Crew:
         self._workers: dict[int, Worker] = {}
         self._numbers = count(1)
         self._checked_at = self._formed_at = 0.0
+        self._killed_at = -math.inf
 
     @property
     def now(self) -> float:
@@ -212,7 +215,8 @@ class Crew:
             # One that has connected has a last message or an end of file on its way, which says more.
             elif worker.number in exits and worker.line.heard_at is None:
                 self._remove(worker, kill=True)
-                yield worker, Lost(how=f"it did not start: {exits[worker.number]}")
+                if worker.hired_at > self._killed_at + _REUSE_S:
+                    yield worker, Lost(how=f"it did not start: {exits[worker.number]}")
             elif self.backend.has_processes and (how := self._examine(worker)):
                 self._remove(worker, kill=True)
                 yield worker, Lost(how=how)
@@ -257,6 +261,7 @@ class Crew:
             self.backend.run_on(hello.node, fetch, lambda rest: self._print(worker, *rest))
         self.hub.forget(worker.number)
         if kill:
+            self._killed_at = self.now if hello else self._killed_at
             self.backend.kill(worker.number, hello.node if hello else None, hello.process if hello else None)
         else:
             self.backend.release(worker.number)

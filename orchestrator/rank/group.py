@@ -26,7 +26,7 @@ _POLL = timedelta(milliseconds=20)
 _FORMING = timedelta(seconds=30)
 _LENGTH_BYTES = 8
 _LONG_SHARE = 2**16  # Elements.
-_MOST_BROADCASTS = 4
+_FEW_RANKS = 4
 _Collective = Callable[[Any], Any]  # Given a backend, starts itself and returns the work.
 
 
@@ -100,7 +100,7 @@ class Group:
         """Each rank has filled its own even share of `whole`, and gets the others'."""
         shares = list(whole.view(self.size, -1))
         # Gloo's own goes through a new buffer, which costs more than a few broadcasts do.
-        if _is_long(whole, shares[0].numel()) and self.size <= _MOST_BROADCASTS:
+        if _is_long(whole, shares[0].numel()) and self.size <= _FEW_RANKS:
             self._run(whole, *(_broadcast(share, rank) for rank, share in enumerate(shares)))
         else:
             self._run(whole, lambda backend: backend.allgather([shares], [shares[self.rank].clone()]))
@@ -110,7 +110,7 @@ class Group:
             try:
                 if self._nccl and tensor.is_cuda:
                     for start in collectives:
-                        self._nccl.finish(start(self._nccl.backend))
+                        self._nccl.run(start)
                 else:
                     self._works.extend(start(self._gloo) for start in collectives)
                     self._poll()
@@ -134,11 +134,13 @@ class Group:
             lambda: board.check([f"here {rank}" for rank in range(self.size)]), "waiting for peers"
         )
         formed: Future[Any] = Future()
+        # A socket of Gloo's goes one way at a time, which leaves a rank with few peers idle.
+        lanes = 2 if self.size <= _FEW_RANKS else 1
 
         def connect() -> None:
             try:
                 with starting_patient_threads():
-                    group = gloo_group(board, self.rank, self.size, self._link.address, _FORMING)
+                    group = gloo_group(board, self.rank, self.size, [self._link.address] * lanes, _FORMING)
                 group.set_timeout(FOREVER)
                 formed.set_result(group)
             except Exception as error:
@@ -180,6 +182,7 @@ class _Board(dist.Store):  # type: ignore[name-defined, misc]
     def __init__(self, link: Link, signals: Signals, attempt: int) -> None:
         super().__init__()
         self._link = link
+        self._signals = signals
         self._values = signals.rendezvous
         self._attempt = attempt
 
@@ -198,5 +201,5 @@ class _Board(dist.Store):  # type: ignore[name-defined, misc]
 
     def wait(self, keys: list[str], timeout: timedelta = FOREVER) -> None:
         """A peer may be long in coming, as NCCL connects in its first collective. An order ends the wait."""
-        if not self._link.await_news(lambda: self.check(keys), FOREVER.total_seconds()):
+        if not self._link.await_news(lambda: self.check(keys), FOREVER.total_seconds(), self._signals):
             raise RuntimeError(f"No peer published {keys}.")

@@ -40,7 +40,8 @@ class Determinism:
         self._insists = job.exact is True
         self._caveat = caveat
 
-    def run(self, work: Callable[[], Result], undo: Callable[[], None]) -> Result:
+    def run(self, work: Callable[[], Result], again: Callable[[], Result]) -> Result:
+        """`again` does the work anew, after a first try was cut short."""
         if self._is_strict:
             try:
                 with _deterministic(warn_only=False):
@@ -50,7 +51,7 @@ class Determinism:
                 if not is_missing:
                     raise
                 self._give_way(f"torch has no deterministic form of {kernel}")
-            undo()
+            return again()
         return work()
 
     def _give_way(self, reason: str) -> None:

@@ -114,9 +114,11 @@ class Link:
             self._news.wait_for(lambda: condition() or self._orders or self._ended)
         self.check()
 
-    def await_news(self, condition: Callable[[], bool], timeout_s: float) -> bool:
-        """`wait` for any thread but the main one. False if time ran out, or the present order did."""
-        signals = self._signals
+    def await_news(
+        self, condition: Callable[[], bool], timeout_s: float, signals: Signals | None = None
+    ) -> bool:
+        """`wait` for any thread. False if time ran out, or the order did: by default, the present one."""
+        signals = signals or self._signals
         with self._news:
             self._news.wait_for(lambda: condition() or self._signals is not signals or self._ended, timeout_s)
         return condition()

@@ -131,7 +131,7 @@ class _Kitchen(Dataset[Any]):
         self._ingredients = ingredients
 
     def length(self, split: str, epoch: int, index: int) -> int:
-        sample = self._sample(split, epoch, index, always_seeded=not self._is_default("sample_length"))
+        sample = self._sample(split, epoch, index)
         with self._blaming_default("sample_length", f"measure sample {index}", "sample_length(sample)"):
             return self._ingredients.recipe.sample_length(sample)
 
@@ -151,22 +151,21 @@ class _Kitchen(Dataset[Any]):
         )
         if is_collated and self._is_default("collate") and _is_table(dataset):
             return [column[list(portion.indices)] for column in dataset.tensors]  # As its rows would stack.
-        samples = [self._sample(portion.split, portion.epoch, index) for index in portion.indices]
+        seeded = not is_collated or type(dataset) not in _NEVER_RANDOM
+        samples = [self._sample(portion.split, portion.epoch, i, seeded=seeded) for i in portion.indices]
         if not is_collated:
             # A pass may change its batch in place, which must not reach this rank's dataset.
             return own_copy(samples[0])
-        if not self._is_default("collate"):
-            # Every evaluation draws the same numbers, so that they can be compared.
-            seed_streams(job.seed, "collate", portion.split, portion.step * portion.trains, portion.number)
+        # Every evaluation draws the same numbers, so that they can be compared.
+        seed_streams(job.seed, "collate", portion.split, portion.step * portion.trains, portion.number)
         with self._blaming_default("collate", "stack the samples", "a collate(samples) that pads them"):
             return recipe.collate(samples)
 
-    def _sample(self, split: str, epoch: int, index: int, *, always_seeded: bool = False) -> Any:
-        dataset = self._ingredients.datasets[split]
-        if always_seeded or type(dataset) not in _NEVER_RANDOM:
+    def _sample(self, split: str, epoch: int, index: int, *, seeded: bool = True) -> Any:
+        if seeded:
             seed_streams(self._ingredients.job.seed, "sample", split, epoch, index)
         try:
-            return dataset[index]
+            return self._ingredients.datasets[split][index]
         except Exception as error:
             error.add_note(f'That was in sample {index} of dataset("{split}").')
             raise

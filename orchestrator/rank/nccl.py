@@ -6,6 +6,7 @@ another thread ends that. Whatever an aborted collective wrote is garbage.
 
 import os
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +17,7 @@ from orchestrator.rank.link import Link, Signals
 from orchestrator.rank.torch_private import nccl_group
 
 FOREVER = timedelta(days=7)  # Whether a peer is slow or gone is for the controller to say.
+_ABORT_GRACE_S = 30.0
 # By default, torch's watchdogs end the whole process when a peer is lost, and its replica with it.
 NO_WATCHDOGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -39,22 +41,37 @@ class Nccl:
         self._link = link
         self._aborting = threading.Lock()
         self._is_aborted = False
+        self._is_outside = threading.Event()
+        self._is_outside.set()
         choose_interface(link)
         with variables_set(NO_WATCHDOGS):
-            self.backend = nccl_group(store, rank, size, FOREVER)
-        threading.Thread(target=self._abort_on_news, args=(signals,), name="nccl", daemon=True).start()
+            self._backend = nccl_group(store, rank, size, FOREVER)
+        threading.Thread(target=self._leave_on_news, args=(signals,), name="nccl", daemon=True).start()
 
-    def finish(self, work: Any) -> None:
+    def run(self, start: Callable[[Any], Any]) -> None:
         """Returns only if the result is sound."""
-        work.wait(FOREVER)  # With no timeout it would not block. One that ran out would end the group.
-        self._link.check()  # An order comes before its abort.
+        self._is_outside.clear()
+        try:
+            self._link.check()  # An order comes before its abort, so these two see every abort.
+            # With no timeout this would not block, and one that ran out would end the group.
+            start(self._backend).wait(FOREVER)
+            self._link.check()
+        finally:
+            self._is_outside.set()
 
     def abort(self) -> None:
         with self._aborting:
             if not self._is_aborted:
                 self._is_aborted = True
-                self.backend.abort()
+                self._backend.abort()
 
-    def _abort_on_news(self, signals: Signals) -> None:
+    def _leave_on_news(self, signals: Signals) -> None:
         self._link.await_order(signals)
-        self.abort()
+        abort_or_exit(self.abort, self._is_outside)
+
+
+def abort_or_exit(abort: Callable[[], None], is_free: threading.Event) -> None:
+    """An abort cannot free a rank that is still connecting to a dead peer. Then the process gives way."""
+    threading.Thread(target=abort, name="abort", daemon=True).start()
+    if not is_free.wait(_ABORT_GRACE_S):
+        os._exit(1)

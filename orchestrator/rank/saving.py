@@ -59,8 +59,8 @@ class Saver:
                 needed = writes or _is_compared(key)
             if needed:
                 self._copies[key] = _copy(tensor, kept.pop(key, None))
-        if self._replica.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()  # The copies were only queued.
+        for device in {tensor.device for tensor in snapshot.tensors.values() if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()  # The copies were only queued.
         attempt.reach("stage", save.step)
         staged = _Staged(save, rank, snapshot, shares, self._copies, self._patience_s(save.step))
         self._copies = {key: copy for key, copy in self._copies.items() if key not in snapshot.frozen}

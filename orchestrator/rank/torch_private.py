@@ -17,22 +17,30 @@ def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
-def gloo_group(store: Any, rank: int, size: int, address: str, timeout: timedelta) -> Any:
-    """It listens at `address`, and torch's global state knows nothing of it, so dropping it closes it."""
+def gloo_group(store: Any, rank: int, size: int, addresses: list[str], timeout: timedelta) -> Any:
+    """torch's global state knows nothing of it, so dropping it closes it.
+
+    Each of `addresses` gets a socket to every peer, and collectives take them in turn.
+    """
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=address)]
+    options._devices = [gloo.create_device(hostname=address) for address in addresses]
     options._timeout = timeout
     return gloo(store, rank, size, options)
 
 
 def nccl_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    """Only a communicator that does not block can be aborted while it is still connecting."""
+    """NCCL allows an abort in the middle of a call only for a communicator that does not block."""
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options.config.blocking = 0
     options._timeout = timeout
     return nccl(dist.PrefixStore("nccl", store), rank, size, options)  # type: ignore[attr-defined]
+
+
+def abort_all_groups() -> None:
+    """Together, since NCCL's aborts can deadlock each other."""
+    dist.distributed_c10d._abort_process_group()
 
 
 def forget_meshes() -> None:

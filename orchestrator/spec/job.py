@@ -89,14 +89,6 @@ class Resources(Section):
             raise ValueError("must be at least 0.0001, the least that Ray counts.")
         return value
 
-    @field_validator("custom")
-    @classmethod
-    def _not_rays_own(cls, value: dict[str, float]) -> dict[str, float]:
-        for name, setting in (("CPU", "cpus"), ("GPU", "gpus"), ("memory", "memory")):
-            if name in value:
-                raise ValueError(f"cannot have {name}, which is Ray's own. Use resources.{setting}.")
-        return value
-
     @field_validator("gpus")
     @classmethod
     def _whole_above_one(cls, value: float) -> float:

@@ -50,6 +50,7 @@ def test_nccl_has_what_we_use():
     stubs = (TORCH / "_C/_distributed_c10d.pyi").read_text()
     group = stubs.partition("class ProcessGroupNCCL")[2].partition("\nclass ")[0]
     assert all(name in group for name in ("blocking: int", "config: ", "def abort", "options: Options"))
+    assert callable(dist.distributed_c10d._abort_process_group)
     assert hasattr(dist.ProcessGroupGloo._Options(), "_timeout")
     header = (TORCH / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp").read_text()
     assert all(f'"{name}"' in header for name in nccl.NO_WATCHDOGS)

@@ -41,10 +41,10 @@ def test_a_pass_is_strict_until_a_kernel_cannot_be():
     determinism = Determinism(gpu_job(), seen.append)
     with torch_configured(gpu_job()), pytest.warns(UserWarning, match="put_"):
         modes = [determinism.run(mode, pytest.fail)]
-        assert determinism.run(put, lambda: seen.append("undone")) == [0, 1]
+        assert determinism.run(put, lambda: seen.append("again") or put()) == [0, 1]
         modes.append(determinism.run(mode, pytest.fail))
     assert modes == ["strict", "warns"]
-    assert seen == ["torch has no deterministic form of put_", "undone"]
+    assert seen == ["torch has no deterministic form of put_", "again"]
 
 
 def test_exact_true_refuses_such_a_kernel():

@@ -80,6 +80,7 @@ def test_ranks_keep_the_readers_pace_over_ten_billion_samples(lab, ray_address):
             assert index % 20 or batches() <= index // 4 + 36
 
 
+@pytest.mark.slow
 def test_the_commands(lab, ray_address):
     body = """
         def predict(self, model, batch):

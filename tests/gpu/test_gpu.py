@@ -68,6 +68,7 @@ def test_a_survivor_leaves_an_nccl_group(lab, unbroken, action):
 @needs_two
 def test_a_sharded_rank_leaves_its_nccl_groups(lab):
     sharded = {"ranks": 2, "gpus": 1, "exact": "auto", "parallel": {"shard": True}}
+    sharded["checkpoint"] = {"keep_steps": [4]}  # The ranks wait for this save.
     run = train(lab, Fault(action="kill", rank=1, step=6, phase="forward"), **sharded)
     assert sources(run) == ["first weights", "checkpoint"]
     expected = [row["loss"] for row in train(lab, name="unbroken", **sharded).metrics]

@@ -78,6 +78,7 @@ def test_the_last_save_is_tried_again_before_the_state_is_let_go(lab):
     assert (run.status.state, run.saved_steps[-1]) == ("succeeded", 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [layout(2, shard=True), layout(2, pipeline=2)], ids=name_of)
 def test_a_mistake_in_evaluate_loses_no_training(lab, one_process, settings):
     changes = {"recipe": "layered.py:FailsToEvaluate", "checkpoint": None, "recovery": {"max_restarts": 0}}

@@ -102,6 +102,7 @@ def test_frozen_shards_are_stored_once_for_each_layout(lab):
     assert_within_rounding(run, lab.alone(**job))
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_is_passed_over(lab):
     run = lab.job(**SETTINGS | layout(2, shard=True)).run(stop(4))
     (file,) = run.path.glob("checkpoints/step-00000004-*/rank-1.safetensors")

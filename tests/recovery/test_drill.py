@@ -4,6 +4,7 @@ import pytest
 
 import orchestrator
 from orchestrator.control.drill import LEAST_STEPS, choose_faults
+from tests.features.plain import variant
 
 QUICK = {"heartbeat_timeout": "3s"}
 
@@ -50,6 +51,22 @@ def test_forgotten_state_is_found(lab, ray_address):
     assert result["difference"]["tensor"] == "4.bias"
     assert result["difference"]["after"] is not None
     assert result["difference"]["step"] >= min(first.step, 5)
+
+
+@pytest.mark.slow
+def test_a_recipe_that_goes_by_the_order_of_a_set_is_found(lab, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    body = """
+        def dataset(self, split):
+            points = super().dataset(split)
+            return [points[int(name)] for name in {str(index) for index in range(len(points))}]
+    """
+    run = lab.job(recipe=variant(lab, "toys.Plain", body), batching={"size": 24}, recovery=QUICK)
+
+    done = lab.cli("drill", run.job, "--steps", LEAST_STEPS, "--json")
+
+    assert done.returncode == 1, done.stderr
+    assert json.loads(done.stdout)["difference"].items() >= {"step": 1, "after": None}.items()
 
 
 def test_too_short_a_drill_is_refused(lab):

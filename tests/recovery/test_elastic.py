@@ -70,6 +70,7 @@ def test_a_draining_node_loses_nothing_and_costs_no_restart(lab, nodes, long_unb
     assert_same_bits(run, long_unbroken)
 
 
+@pytest.mark.slow
 def test_resize_and_stop_from_another_shell(lab, ray_address, long_unbroken):
     run = lab.job(ranks=2, steps=120, checkpoint={"every": 30})
     with lab.holding():

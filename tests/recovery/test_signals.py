@@ -9,7 +9,7 @@ import ray
 
 import orchestrator
 from orchestrator.rank.faults import Fault
-from tests.lab import assert_same_bits, is_alive, wait_until
+from tests.lab import assert_same_bits, is_alive, slow, wait_until
 
 LONG = {"ranks": 2, "steps": 120, "checkpoint": {"every": 30}}
 
@@ -88,7 +88,7 @@ def test_sigterm_to_ranks_loses_nothing_and_costs_no_restart(
     assert_same_bits(run, long_unbroken)
 
 
-@pytest.mark.parametrize("embedded", [True, False], ids=["embedded", "on a cluster"])
+@pytest.mark.parametrize("embedded", [slow(True), False], ids=["embedded", "on a cluster"])
 def test_after_sigkill_nothing_is_left_and_the_same_command_continues(
     lab, long_unbroken, ray_address, embedded
 ):

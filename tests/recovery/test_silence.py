@@ -60,6 +60,7 @@ def test_a_short_freeze_costs_no_restart(lab, long_unbroken):
     assert_same_bits(run, long_unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True], ids=["in Python", "holding the GIL"])
 def test_a_stuck_rank_is_named_with_its_stack(lab, unbroken, native):
     run = lab.job(recipe="quirks.py:Stuck", params={"native": native}, ranks=2, recovery=QUICK).run()

@@ -79,6 +79,7 @@ def test_times():
     assert list(spelled) == ["0.3s", "10s", "1m 00s", "1h 00m", "2d 7h"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("no_color", ["", "1"], ids=["colour", "NO_COLOR"])
 def test_on_a_real_terminal(lab, ray_address, no_color):
     run, (screen, terminal), shown = lab.job(steps=120, evaluate=None), pty.openpty(), b""

@@ -15,13 +15,13 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 def main(mode: str, folder: str) -> None:
     dist.init_process_group("gloo")
-    rank, options = dist.get_rank(), {}
+    rank, options, on_gpu = dist.get_rank(), {}, bool(given_work()["gpus"])
     if mode != "default":  # Buffers that are kept from one save to the next.
         staging = StagingOptions(
-            use_pinned_memory=bool(given_work()["gpus"]),
+            use_pinned_memory=on_gpu,
             use_shared_memory=mode == "process",
-            use_async_staging=False,
-            use_non_blocking_copy=False,
+            use_async_staging=False,  # The copy would still have to end before the next update.
+            use_non_blocking_copy=on_gpu,
         )
         options = {
             "async_stager": DefaultStager(staging),

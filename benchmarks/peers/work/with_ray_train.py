@@ -43,6 +43,7 @@ def fit(folder: str, work: dict) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.1"  # By default it looks at its ranks every 2 s.
     if "RAY_ADDRESS" in os.environ:
         ray.init()
     else:

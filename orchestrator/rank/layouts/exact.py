@@ -25,6 +25,7 @@ from orchestrator.rank.transfer import list_contents, transfer
 class ExactPasses:
     def __init__(self, replica: Replica, loader: Loader, attempt: Attempt) -> None:
         self._replica = replica
+        self._loader = loader
         self._attempt = attempt
         self._feed = Feed(loader, replica.batcher, self.turns, attempt.watch)
         self._sum = GradientSum([], attempt.group)
@@ -55,18 +56,20 @@ class ExactPasses:
             if scores:
                 replica.buffers.rewind()
             with self._attempt.watch.micro_batch("train", portion.number):
-                scores.append(self._determinism.run(partial(self._pass, portion, batch), self._undo_pass))
+                first, again = partial(self._pass, portion, batch), partial(self._pass_again, portion)
+                scores.append(self._determinism.run(first, again))
             if replica.batcher.wants_norms:
                 squares.append((float(self._gradient_norm()) / replica.loss_scale) ** 2)
             used.update(self._sum.add(portion.number, scores[-1].weight))
             if portion.number == 0:
                 buffers = replica.buffers.changes()
 
+        scores = [score.fetched() for score in scores]
         self._attempt.watch.switch("communication")
         self._attempt.reach("reduce", done + 1)
         unused = [place for place in range(len(self._sum.parameters)) if place not in used]
         lead = (list_contents(buffers), word()) if group.rank == 0 else None
-        reports = group.gather(([score.fetched() for score in scores], squares, unused, lead))
+        reports = group.gather((scores, squares, unused, lead))
         scores = [Score(*score) for report in reports for score in report[0]]
         refuse_non_finite_loss(scores, draw, done + 1)
         idle = set(unused).intersection(*(report[2] for report in reports))
@@ -92,9 +95,10 @@ class ExactPasses:
         self._attempt.link.check()
         return score
 
-    def _undo_pass(self) -> None:
+    def _pass_again(self, portion: Portion) -> Score:
         self._replica.drop_gradients()
         self._replica.buffers.rewind()
+        return self._pass(portion, self._loader.load(portion, lambda: [portion]))  # It may have been changed.
 
     def _gradient_norm(self) -> torch.Tensor:
         return total_norm([p.grad.to_dense() for p in self._sum.parameters if p.grad is not None])

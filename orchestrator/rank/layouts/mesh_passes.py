@@ -90,12 +90,12 @@ class MeshPasses:
         self._scores, self._changed = [], {}
         self._tap.used.clear()
         self._backward(draw)
+        scores = [score.fetched() for score in self._scores] if self._reports else []
 
         self._attempt.watch.switch("communication")
         self._attempt.reach("reduce", step)
         unused = [name for name in self._trainable if name not in self._tap.used]
         said = word() if group.rank == 0 else None
-        scores = [score.fetched() for score in self._scores] if self._reports else []
         reports = group.gather((scores, unused, list(self._changed), said))
         scores = [Score(*score) for report in reports for score in report[0]]
         refuse_non_finite_loss(scores, draw, step, LACKS if self._pipeline and not self._is_warm else "")

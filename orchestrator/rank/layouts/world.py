@@ -24,8 +24,8 @@ from orchestrator.planning import RankPlan
 from orchestrator.process import starting_patient_threads, variables_set
 from orchestrator.rank.group import Group, GroupBroken
 from orchestrator.rank.link import Link, Signals
-from orchestrator.rank.nccl import FOREVER, NO_WATCHDOGS, choose_interface, uses_nccl
-from orchestrator.rank.torch_private import forget_meshes, release_groups
+from orchestrator.rank.nccl import FOREVER, NO_WATCHDOGS, abort_or_exit, choose_interface, uses_nccl
+from orchestrator.rank.torch_private import abort_all_groups, forget_meshes, release_groups
 
 _FORMING_GRACE_S = 10.0
 _TORCH = Path(torch.__file__).parent
@@ -38,7 +38,8 @@ class World:
         self._plan = plan
         self._grid = torch.arange(plan.mesh.pipeline * plan.mesh.data * plan.mesh.tensor).view(plan.mesh)
         self._sockets: list[socket.socket] = []
-        self._groups: list[Any] = []
+        self._severing = threading.Lock()
+        self._has_left = threading.Event()
         self._backend = "nccl" if uses_nccl(device, plan.resources.gpus) else "gloo"
         self._has_formed = threading.Event()
 
@@ -61,7 +62,7 @@ class World:
             self.sever()
             if dist.is_initialized():
                 dist.destroy_process_group()
-            self._groups.clear()
+            self._has_left.set()
             if hasattr(self, "mesh"):
                 release_groups(self.mesh)
 
@@ -70,8 +71,9 @@ class World:
         for each in sockets:
             with each, contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
-        for group in self._groups if self._backend == "nccl" else ():
-            group.abort()
+        with self._severing:
+            if self._backend == "nccl" and not self._has_left.is_set() and dist.is_initialized():
+                abort_all_groups()
 
     @property
     def _is_forming(self) -> bool:
@@ -87,7 +89,6 @@ class World:
             store, hook = group.board, sys.excepthook
             dist.init_process_group(self._backend, None, FOREVER, group.size, group.rank, store)
             sys.excepthook = hook  # torch wraps it once more each time.
-            self._groups.append(dist.group.WORLD)
             axes = [self._subgroup(self._grid.movedim(axis, -1).flatten(0, 1)) for axis in range(3)]
             ties = sorted({each.spread.stages for each in self._plan.tensors if len(each.spread.stages) > 1})
             self.ties = {stages: self._subgroup(self._grid[list(stages)].flatten(1).T) for stages in ties}
@@ -107,14 +108,16 @@ class World:
     def _subgroup(self, rows: torch.Tensor) -> Any:
         """Makes a group of each row of ranks, and returns this rank's."""
         own, _ = dist.new_subgroups_by_enumeration(rows.tolist(), FOREVER)
-        self._groups += [own] if own else []
         return own
 
     def _leave_on_news(self, link: Link, signals: Signals) -> None:
         link.await_order(signals)
         if not self._has_formed.wait(_FORMING_GRACE_S):
             os._exit(1)  # It is waiting for a dead peer to connect, and there is no socket to shut yet.
-        self.sever()
+        if self._backend == "nccl":
+            abort_or_exit(self.sever, self._has_left)
+        else:
+            self.sever()
 
 
 def _connections() -> Iterable[Any]:
