@@ -67,8 +67,8 @@ def _await_request():
 
 
 def _serve():
-    from orchestrator.process import importing
     from orchestrator.rank.worker import RANK_MODULES
+    from orchestrator.tuning import importing
 
     with importing(for_good=True):
         for module in (*RANK_MODULES, *_MODULES):

@@ -23,7 +23,7 @@ _TORCHRUN = (
     "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 )
 _VARIABLES = {
-    "GLOO_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo,lo",  # Two sockets between two ranks, as ours have.
     "OMP_NUM_THREADS": "1",
     # Our ranks set glibc up like this by themselves, so the peers get it too.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),

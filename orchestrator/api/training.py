@@ -12,7 +12,7 @@ from orchestrator.api.submitting import resume_there
 from orchestrator.backends.in_process import InProcess
 from orchestrator.checkpoint.catalog import history
 from orchestrator.cluster.connection import open_backend
-from orchestrator.cluster.fitness import check_installed
+from orchestrator.cluster.installed import check_installed
 from orchestrator.control.errands import probe
 from orchestrator.control.mandate import Mandate
 from orchestrator.control.session import OpenBackend, catch_up, conduct, plan_relays

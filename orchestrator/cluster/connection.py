@@ -17,11 +17,12 @@ from orchestrator.backends import Backend
 from orchestrator.backends.in_process import InProcess
 from orchestrator.cluster.bundle import pack
 from orchestrator.cluster.embedded import ROOMY, Preload, embedded_node, preload_for, private_variables
-from orchestrator.cluster.fitness import check_installed
+from orchestrator.cluster.installed import check_installed
 from orchestrator.errors import InputError
-from orchestrator.process import importing, variables_set
+from orchestrator.process import variables_set
 from orchestrator.runs.code import Code
 from orchestrator.spec import Job
+from orchestrator.tuning import importing
 
 _Way = contextlib.AbstractContextManager[None]  # Onto a Ray. It does nothing until it is entered.
 

@@ -1,22 +1,16 @@
-"""Whether a machine can run a job: the head of a cluster, or this one."""
+"""Whether the head of a cluster can run a job."""
 
-import contextlib
 import json
 import platform
 import shlex
 import uuid
 from importlib import metadata
-from pathlib import Path
-
-from packaging.requirements import Requirement
-from packaging.utils import parse_wheel_filename
 
 from orchestrator.cluster.jobs import SHORT, JobsServer
 from orchestrator.errors import InputError
-from orchestrator.spec import Job
 
 _OUR_IMPORTS = ("fsspec", "numpy", "psutil", "pydantic", "rich", "ruamel", "torch", "xxhash")
-_WHERE_PIP_LOOKS = ("--no-index", "--index-url", "--extra-index-url", "--find-links", "--pre", "-i", "-f")
+
 
 # Runs before anything is uploaded, on a Python that may be any.
 _LOOK_AROUND = """
@@ -68,27 +62,3 @@ def check_cluster(server: JobsServer, storage: str, *, installs: bool) -> None:
             "in. Give a folder that every node mounts, or an s3:// URL.",
             setting="storage",
         )
-
-
-def check_installed(job: Job) -> None:
-    """Where the ranks use this Python, nothing is installed for them, so it must all be there."""
-    if lacking := [line for line in job.runtime.pip if not _is_met(line)]:
-        raise InputError(
-            f"runtime.pip asks for {', '.join(lacking)}, and this Python is not known to have that. Packages "
-            "are installed only on a cluster, by `submit` or with --address. To run here, install them "
-            "yourself and, if this message stays, add --set runtime.pip=[].",
-            setting="runtime.pip",
-        )
-
-
-def _is_met(line: str) -> bool:
-    if line.startswith(_WHERE_PIP_LOOKS):
-        return True
-    with contextlib.suppress(ValueError, metadata.PackageNotFoundError):
-        if line.endswith(".whl"):
-            line = "{}=={}".format(*parse_wheel_filename(Path(line).name))
-        wanted = Requirement(line)
-        if wanted.marker and not wanted.marker.evaluate():
-            return True
-        return not wanted.url and wanted.specifier.contains(metadata.version(wanted.name), prereleases=True)
-    return False

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.process import importing
+from orchestrator.tuning import importing
 
 _SETTINGS = {
     "node_ip_address": "127.0.0.1",

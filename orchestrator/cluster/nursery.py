@@ -16,7 +16,8 @@ from pathlib import Path
 
 from orchestrator.backends.ray_private import reload_settings, usual_launcher
 from orchestrator.cluster import stand_in
-from orchestrator.process import importing, variables_set
+from orchestrator.process import variables_set
+from orchestrator.tuning import importing
 
 
 def open_nursery(folder: Path, modules: Sequence[str], variables: Mapping[str, str]) -> Mapping[str, str]:

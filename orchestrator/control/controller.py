@@ -1,7 +1,7 @@
 """Drives a recipe's run from its first worker to its last checkpoint."""
 
 from orchestrator.batching import micro_batch_setting
-from orchestrator.control.bottlenecks import Bottlenecks
+from orchestrator.control.bottlenecks import Bottlenecks, Finding
 from orchestrator.control.crew import Lost, Worker
 from orchestrator.control.intake import Intake
 from orchestrator.control.loop import ControlLoop
@@ -26,6 +26,7 @@ class RecipeController(ControlLoop):
         self._intake = Intake(mandate, ownership, journal)
         self._saves = Saves(mandate.job, ownership, journal, mandate.checkpoints, self._reach)
         self._recorder = Recorder(journal, self._timekeeper)
+        self._bottlenecks: Bottlenecks | None = None
         self._is_exact = mandate.running_job.is_exact
 
     @property
@@ -35,6 +36,9 @@ class RecipeController(ControlLoop):
     @property
     def _account(self) -> Account | None:
         return None if (account := super()._account) == "training" else account
+
+    def _findings(self) -> list[Finding]:
+        return self._bottlenecks.findings() if self._bottlenecks else []
 
     # The states.
 

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 
 from orchestrator.backends import Backend
-from orchestrator.control.bottlenecks import Bottlenecks
+from orchestrator.control.bottlenecks import Finding
 from orchestrator.control.crew import Crew, Worker
 from orchestrator.control.mandate import Mandate
 from orchestrator.control.recorder import describe_ranks
@@ -37,7 +37,6 @@ class ControlLoop(ABC):
         self._chores_at = self._advance_at = 0.0
         self._timekeeper = Timekeeper(journal)
         self._under_way: Training | None = None
-        self._bottlenecks: Bottlenecks | None = None
         self.has_launched = False  # Until then, nothing has happened to the run.
 
     @property
@@ -85,6 +84,9 @@ class ControlLoop(ABC):
         is_between_attempts = self.has_launched and not self._ending and not isinstance(self._state, Waiting)
         return "recovery" if is_between_attempts else "startup"
 
+    def _findings(self) -> list[Finding]:
+        return []
+
     def _keep_time(self) -> None:
         if account := self._account:
             self._timekeeper.book(account)
@@ -93,7 +95,7 @@ class ControlLoop(ABC):
     def _review(self) -> None:
         """The health of an attempt's ranks."""
         if self._under_way is self._state and self._journal.status.state == "running":
-            findings = self._bottlenecks.findings() if self._bottlenecks else []
+            findings = self._findings()
             advice = tuple(finding.advice for finding in findings)
             self._journal.update(ranks=describe_ranks(self._crew, findings), advice=advice)
 

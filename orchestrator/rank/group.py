@@ -16,11 +16,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from orchestrator.process import starting_patient_threads
 from orchestrator.rank.link import Link, Signals
 from orchestrator.rank.messages import Rendezvous
 from orchestrator.rank.nccl import FOREVER, Nccl
 from orchestrator.rank.torch_private import gloo_group
+from orchestrator.tuning import starting_patient_threads
 
 _POLL = timedelta(milliseconds=20)
 _FORMING = timedelta(seconds=30)

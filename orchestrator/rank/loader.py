@@ -1,12 +1,11 @@
 """Turns sample indices into batches on the device, here or ahead of time in loader processes."""
 
 import contextlib
-import copy
 import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from orchestrator.batching import Batcher, make_batcher
 from orchestrator.errors import InputError
 from orchestrator.rank.building import Ingredients
+from orchestrator.rank.nested import move, own_copy
 from orchestrator.rank.seeding import seed_streams
 from orchestrator.recipe import Recipe
 from orchestrator.spec import NoBatching
@@ -88,42 +88,6 @@ class Loader:
                 worker_init_fn=_die_with_parent,
             )
         self._batches = iter(self._processes)
-
-
-def move(value: Any, device: torch.device) -> Any:
-    """Reaches through any mapping or sequence, and keeps its type."""
-    if (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout == torch.strided
-        and device.type == "cuda"
-    ):
-        # A plain copy would wait for the passes that the GPU has yet to finish.
-        return torch.empty_like(value, pin_memory=True).copy_(value).to(device, non_blocking=True)
-    if callable(getattr(value, "to", None)):  # The likes of BatchEncoding and graphs too.
-        return value.to(device)
-    return _with_items(value, lambda item: move(item, device))
-
-
-def own_copy(value: Any) -> Any:
-    """Unlike `deepcopy`, it copies a slice without the whole tensor behind it."""
-    if callable(getattr(value, "clone", None)):  # Tensors and graphs.
-        return value.clone()
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    return _with_items(value, own_copy) if isinstance(value, MutableMapping | list | tuple) else value
-
-
-def _with_items(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, MutableMapping):
-        value = copy.copy(value)
-        value.update({key: change(item) for key, item in value.items()})
-        return value
-    if isinstance(value, Mapping):
-        return {key: change(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return getattr(type(value), "_make", type(value))(map(change, value))
-    return value
 
 
 class _Kitchen(Dataset[Any]):

@@ -14,7 +14,7 @@ from pathlib import Path
 import orchestrator
 from orchestrator.batching import micro_batch_setting
 from orchestrator.errors import InputError, RunError
-from orchestrator.process import ProcessId, importing, keep_freed_memory, variables_set
+from orchestrator.process import ProcessId, variables_set
 from orchestrator.rank.command import run_commands
 from orchestrator.rank.link import Link, Superseded
 from orchestrator.rank.messages import Build, Failed, Hello, Leaving, Ticket
@@ -22,6 +22,7 @@ from orchestrator.rank.output import Spool
 from orchestrator.rank.user_code import UserCode
 from orchestrator.rank.witness import prove_storage
 from orchestrator.spec import Job
+from orchestrator.tuning import importing, keep_freed_memory
 
 # Every optimizer imports torch's compiler, which takes as long as the rest of torch.
 RANK_MODULES = ("orchestrator.rank.programs", "torch._dynamo")

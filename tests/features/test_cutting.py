@@ -124,7 +124,7 @@ def test_batch_encodings_arrive_as_they_are(lab, workers):
 
 
 def test_a_move_to_the_device_reaches_every_tensor_and_keeps_the_types():
-    from orchestrator.rank.loader import move
+    from orchestrator.rank.nested import move
 
     encoding = pytest.importorskip("transformers").BatchEncoding
     batch = {

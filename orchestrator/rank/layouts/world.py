@@ -21,11 +21,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from orchestrator.placement import Mesh
 from orchestrator.planning import RankPlan
-from orchestrator.process import starting_patient_threads, variables_set
+from orchestrator.process import variables_set
 from orchestrator.rank.group import Group, GroupBroken
 from orchestrator.rank.link import Link, Signals
 from orchestrator.rank.nccl import FOREVER, NO_WATCHDOGS, abort_or_exit, choose_interface, uses_nccl
 from orchestrator.rank.torch_private import abort_all_groups, forget_meshes, release_groups
+from orchestrator.tuning import starting_patient_threads
 
 _FORMING_GRACE_S = 10.0
 _TORCH = Path(torch.__file__).parent
