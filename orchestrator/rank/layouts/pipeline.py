@@ -13,7 +13,7 @@ from orchestrator.rank.layouts.interface import Work
 from orchestrator.rank.layouts.sharding import Root
 from orchestrator.rank.layouts.stage import Stage, check_shape
 from orchestrator.rank.layouts.world import World
-from orchestrator.rank.loader import own_copy
+from orchestrator.rank.nested import own_copy
 
 
 class Pipeline(nn.Module):
