@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import pytest
 
@@ -8,6 +9,9 @@ from orchestrator.process import variables_set
 pytest.register_assert_rewrite("tests.lab")
 
 from tests.lab import PRELOAD, Lab  # noqa: E402
+
+# A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ class Plain(Recipe):
     def after_step(self, model):
         """While the folder has a file called `hold`, the run crawls, so that a test can act on it."""
         if Path("hold").exists():
-            time.sleep(0.1 if self.context.step < 20 else 0.4 if self.context.step < 50 else 1.5)
+            time.sleep(min(0.1 + (self.context.step / 60) ** 2, 4))  # About three minutes for 120 steps.
 
 
 class Noisy(Plain):

@@ -31,7 +31,7 @@ class Needy(toys.Noisy):
 
     def after_step(self, model):
         if Path({hold!r}).exists():
-            time.sleep(0.5 if self.context.step < 30 else 1.5)
+            time.sleep(0.5 + (self.context.step / 60) ** 2)
 """
 
 
