@@ -7,9 +7,10 @@ That happens however the controller ends, SIGKILL included.
 import contextlib
 import json
 import os
+import select
 import shutil
 import sys
-import threading
+import traceback
 from pathlib import Path
 
 import psutil
@@ -33,20 +34,23 @@ def main(folder: str, own_settings: str) -> None:
     os.dup2(2, 1)  # No other process may inherit the pipe, or a failure would leave it open.
     os.register_at_fork(after_in_child=reply.close)
     preload = json.loads(sys.stdin.readline() or "{}")
-    with reply:
-        with importing(for_good=True):
-            from orchestrator.backends.ray_private import start_node
-            from orchestrator.cluster.nursery import open_nursery
-        if preload.get("modules"):
-            settings |= open_nursery(Path(folder), **preload)
-        threading.Thread(target=_end_with_parent, args=(folder,)).start()
-        print(start_node(temp_dir=folder, **settings), file=reply)
-    threading.Event().wait()
+    with importing(for_good=True):
+        from orchestrator.backends.ray_private import start_node
+        from orchestrator.cluster.nursery import open_nursery
+    if preload.get("modules"):
+        settings |= open_nursery(Path(folder), **preload)
+    try:
+        if not select.select([0], [], [], 0)[0]:  # Or else the controller has gone already.
+            print(start_node(temp_dir=folder, **settings), file=reply, flush=True)
+        while os.read(0, 1024):
+            pass
+    except Exception:
+        traceback.print_exc()
+    finally:
+        _end(folder)
 
 
-def _end_with_parent(folder: str) -> None:
-    while os.read(0, 1024):
-        pass
+def _end(folder: str) -> None:
     # Workers have process groups of their own, and one may be starting as we look.
     while alive := [child for child in psutil.Process().children(recursive=True) if _is_alive(child)]:
         for child in reversed(alive):

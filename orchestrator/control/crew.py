@@ -1,6 +1,5 @@
 """The workers: hires them, keeps their output, notices their loss, and leaves none behind."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +26,6 @@ from orchestrator.rank.messages import (
 from orchestrator.rank.output import take_rest
 
 _CHECK_EVERY_S = 0.1
-_REUSE_S = 1.0  # For so long, Ray may hand a task to a process that we have killed. That is no failure.
 _STACK_WAIT_S = 0.5
 _GOODBYE_S = 3.0
 # A thread cannot be killed, and one that is inside torch when Python exits aborts the process.
@@ -84,7 +82,6 @@ class Crew:
         self._workers: dict[int, Worker] = {}
         self._numbers = count(1)
         self._checked_at = self._formed_at = 0.0
-        self._killed_at = -math.inf
 
     @property
     def now(self) -> float:
@@ -147,9 +144,9 @@ class Crew:
     def dismiss(self, worker: Worker) -> None:
         if worker.number not in self._workers or worker.dismissed_at is not None:
             return
-        if worker.hello is None or (
-            not worker.ready and self.backend.has_processes
-        ):  # It has nothing to finish.
+        # One that is not ready has nothing to finish. One with notice must not go back to Ray's pool, where
+        # its end would take the next task with it.
+        if worker.hello is None or (self.backend.has_processes and (worker.leaving or not worker.ready)):
             self._remove(worker, kill=True)
         else:
             worker.dismissed_at = self.now
@@ -194,7 +191,7 @@ class Crew:
                 seats = {"rank": worker.seat, "world_size": max(w.seat for w in self._workers.values()) + 1}
                 self.send(worker, self._build.model_copy(update=seats | {"is_late": self._formed_at > 0}))
             case None:
-                self._remove(worker, kill=worker.leaving or not dismissed)
+                self._remove(worker, kill=not dismissed)
                 return None if dismissed else Lost(how="its process ended", vanished=True)
             case Failed():
                 self._remove(worker, kill=False)
@@ -215,8 +212,7 @@ class Crew:
             # One that has connected has a last message or an end of file on its way, which says more.
             elif worker.number in exits and worker.line.heard_at is None:
                 self._remove(worker, kill=True)
-                if worker.hired_at > self._killed_at + _REUSE_S:
-                    yield worker, Lost(how=f"it did not start: {exits[worker.number]}")
+                yield worker, Lost(how=f"it did not start: {exits[worker.number]}")
             elif self.backend.has_processes and (how := self._examine(worker)):
                 self._remove(worker, kill=True)
                 yield worker, Lost(how=how)
@@ -261,7 +257,6 @@ class Crew:
             self.backend.run_on(hello.node, fetch, lambda rest: self._print(worker, *rest))
         self.hub.forget(worker.number)
         if kill:
-            self._killed_at = self.now if hello else self._killed_at
             self.backend.kill(worker.number, hello.node if hello else None, hello.process if hello else None)
         else:
             self.backend.release(worker.number)

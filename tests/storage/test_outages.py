@@ -13,7 +13,8 @@ from tests.lab import assert_same_bits, wait_until
 def outage(s3, begins, requests):
     """From the first request that `begins` accepts, so many fail.
 
-    Renewals may use them up, so that one also fails for as long as the store tries it, which is four times.
+    Renewals may use them up, so that one also fails eight times: the store's four tries, each of
+    which aiohttp may send twice.
     """
     own, everything = [], []
 
@@ -22,7 +23,7 @@ def outage(s3, begins, requests):
             own.append(request)
         if own:
             everything.append(request)
-        return own and (len(everything) <= requests or (is_own and len(own) <= 4))
+        return own and (len(everything) <= requests or (is_own and len(own) <= 8))
 
     return s3.failing("refuse", when)
 

@@ -98,11 +98,10 @@ class World:
             c.laddr for c in _connections() if c.status == psutil.CONN_LISTEN and c.laddr.port not in earlier
         ]
         listeners = {tuple(address) for addresses in group.gather(own) for address in addresses}
-        self._sockets = [
-            socket.socket(fileno=os.dup(each.fd))
-            for each in _connections()
-            if each.raddr and listeners & {tuple(each.laddr), tuple(each.raddr)}
-        ]
+        for each in _connections():
+            if each.raddr and listeners & {tuple(each.laddr), tuple(each.raddr)}:
+                with contextlib.suppress(OSError):  # Gloo has closed it, since the peer has left already.
+                    self._sockets.append(_duplicate(each))
         self._has_formed.set()
         link.check()
 
@@ -123,6 +122,15 @@ class World:
 
 def _connections() -> Iterable[Any]:
     return psutil.Process().net_connections("tcp")
+
+
+def _duplicate(connection: Any) -> socket.socket:
+    copy = socket.fromfd(connection.fd, connection.family, connection.type)
+    with contextlib.suppress(OSError):
+        if copy.getpeername()[:2] == tuple(connection.raddr):
+            return copy
+    copy.close()
+    raise OSError("the descriptor is another's by now")
 
 
 def _is_in_collective(frame: FrameType | None) -> bool:
