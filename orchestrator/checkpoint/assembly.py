@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 from orchestrator.checkpoint.manifest import Manifest, Part, State, piece_name
-from orchestrator.checkpoint.tree import merge
 from orchestrator.placement import Piece, StoredTensor
 
 
@@ -46,5 +46,21 @@ def first_disagreement(parts: Sequence[Part]) -> str | None:
 
 
 def _join_stages(first: State, second: State) -> State:
-    tree = {part: merge(value, second.tree[part]) for part, value in first.tree.items()}
+    tree = {part: _merge(value, second.tree[part]) for part, value in first.tree.items()}
     return State(progress=first.progress, tree=tree, weights=first.weights | second.weights)
+
+
+def _merge(one: Any, other: Any) -> Any:
+    """Two flattened trees of different parts of a model, as the tree of both."""
+    match one, other:
+        case {"dict": own}, {"dict": others}:
+            pairs = {repr(key): [key, item] for key, item in own}
+            for key, item in others:
+                pairs[repr(key)] = [key, _merge(pairs[repr(key)][1], item) if repr(key) in pairs else item]
+            return {"dict": list(pairs.values())}
+        case {"list": own}, {"list": others} if all(isinstance(item, str) for item in own + others):
+            return {"list": list(dict.fromkeys(own + others))}
+        case {"list": own}, {"list": others}:
+            both = [_merge(*pair) for pair in zip(own, others, strict=False)]
+            return {"list": both + own[len(both) :] + others[len(both) :]}
+    return one

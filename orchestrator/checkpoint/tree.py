@@ -72,22 +72,6 @@ class Flattener:
         return self._keys[place]
 
 
-def merge(one: Any, other: Any) -> Any:
-    """Two flattened trees of different parts of a model, as the tree of both."""
-    match one, other:
-        case {"dict": own}, {"dict": others}:
-            pairs = {repr(key): [key, item] for key, item in own}
-            for key, item in others:
-                pairs[repr(key)] = [key, merge(pairs[repr(key)][1], item) if repr(key) in pairs else item]
-            return {"dict": list(pairs.values())}
-        case {"list": own}, {"list": others} if all(isinstance(item, str) for item in own + others):
-            return {"list": list(dict.fromkeys(own + others))}
-        case {"list": own}, {"list": others}:
-            both = [merge(*pair) for pair in zip(own, others, strict=False)]
-            return {"list": both + own[len(both) :] + others[len(both) :]}
-    return one
-
-
 def unflatten(tree: Any, tensors: Mapping[str, Any]) -> Any:
     if not isinstance(tree, dict):
         return tree

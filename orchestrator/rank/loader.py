@@ -114,7 +114,8 @@ class _Kitchen(Dataset[Any]):
             not isinstance(job.batching, NoBatching),
         )
         if is_collated and self._is_default("collate") and _is_table(dataset):
-            return [column[list(portion.indices)] for column in dataset.tensors]  # As its rows would stack.
+            rows = torch.from_numpy(np.array(portion.indices))
+            return [column[rows] for column in dataset.tensors]  # As its rows would stack.
         seeded = not is_collated or type(dataset) not in _NEVER_RANDOM
         samples = [self._sample(portion.split, portion.epoch, i, seeded=seeded) for i in portion.indices]
         if not is_collated:

@@ -43,15 +43,29 @@ def test_json_is_one_object_even_if_the_recipe_prints(lab):
     Noisy().model().load_state_dict(load_file(lab.folder / "out/model.safetensors"))
 
 
+def modules_loaded_by(folder, *words):
+    command = [sys.executable, "-X", "importtime", "-m", "orchestrator", *words]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
 @pytest.mark.parametrize("words", [["--help"], ["list"], ["status", "alone"]])
 def test_quick_commands_load_neither_ray_nor_torch(unbroken, words):
-    command = [sys.executable, "-X", "importtime", "-m", "orchestrator", *words]
+    loaded = modules_loaded_by(unbroken.job.parent, *words)
 
-    done = subprocess.run(command, cwd=unbroken.job.parent, capture_output=True, text=True, check=True)
-
-    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in loaded
     assert not loaded & {"ray", "torch"}
+
+
+def test_a_controller_trains_saves_and_resumes_without_torch(lab):
+    run = lab.job(steps=4)
+
+    loaded = modules_loaded_by(lab.folder, "run", run.job)
+    loaded |= modules_loaded_by(lab.folder, "resume", run.path, "--set", "steps=8")
+
+    assert run.saved_steps == [4, 8]
+    assert "ray" in loaded
+    assert "torch" not in loaded
 
 
 def test_breakpoint_gives_a_working_pdb(lab, ray_address):
