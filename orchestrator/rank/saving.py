@@ -25,6 +25,7 @@ class _Staged:
     snapshot: Snapshot
     shares: Mapping[str, Share]
     copies: Mapping[str, torch.Tensor]
+    hashes: Mapping[str, str]  # Of what has no copy, and is only compared with other ranks'.
     patience_s: float
 
 
@@ -49,6 +50,7 @@ class Saver:
         snapshot, rank = self._replica.snapshot(), attempt.group.rank
         shares = self._replica.layout.shares(snapshot.tensors, attempt.group)
         kept, self._copies = self._copies, {}
+        hashes = {}
         for key, (region, writes) in shares.items():
             tensor = local(snapshot.tensors[key])
             if key in snapshot.frozen:
@@ -57,12 +59,14 @@ class Saver:
                 )
             else:
                 needed = writes or _is_compared(key)
-            if needed:
+            if needed and not writes and tensor.is_cpu:  # Hashing is quicker than copying.
+                hashes[key] = digest(as_bytes(tensor))
+            elif needed:
                 self._copies[key] = _copy(tensor, kept.pop(key, None))
         for device in {tensor.device for tensor in snapshot.tensors.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # The copies were only queued.
         attempt.reach("stage", save.step)
-        staged = _Staged(save, rank, snapshot, shares, self._copies, self._patience_s(save.step))
+        staged = _Staged(save, rank, snapshot, shares, self._copies, hashes, self._patience_s(save.step))
         self._copies = {key: copy for key, copy in self._copies.items() if key not in snapshot.frozen}
         self._writing = True
         threading.Thread(target=self._write, args=(staged, attempt), name="save", daemon=True).start()
@@ -99,7 +103,7 @@ class Saver:
     def _write_part(self, staged: _Staged, attempt: Attempt) -> Part:
         snapshot, shares, copies = staged.snapshot, staged.shares, staged.copies
         own = [key for key, share in shares.items() if share.writes]
-        hashes = {key: digest(as_bytes(copy)) for key, copy in copies.items()}
+        hashes = {key: digest(as_bytes(copy)) for key, copy in copies.items()} | dict(staged.hashes)
         tensors: dict[str, StoredTensor] = {}
         files: dict[str, FileRecord] = {}
         attempt.reach("write", staged.id.step)
@@ -118,7 +122,7 @@ class Saver:
         attempt.reach("written", staged.id.step)
         replica = {
             piece_name(key, shares[key].region): hashes[key]
-            for key in copies
+            for key in hashes
             if _is_compared(key) and key not in snapshot.frozen
         }
         replica["extra_state"] = digest(repr(snapshot.state.tree["extra_state"]).encode())

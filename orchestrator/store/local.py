@@ -6,9 +6,11 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from orchestrator.store.interface import Chunks, refuse_outside
+
+_STRETCH = 2**24  # Bytes.
 
 
 class LocalStore:
@@ -85,7 +87,7 @@ class LocalStore:
         draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.draft")
         try:
             with draft.open("wb") as file:
-                file.writelines(chunks)
+                _write_through(file, chunks)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
@@ -95,6 +97,20 @@ class LocalStore:
         if durable:  # A name is kept by the folder that holds it.
             for named in (path, *new_folders):
                 _sync_folder(named.parent)
+
+
+def _write_through(file: BinaryIO, chunks: Chunks) -> None:
+    """After each stretch, asks the kernel to start writing it, and to free the pages that it has written.
+
+    So the disk works while we copy, and a checkpoint does not push the dataset out of the page cache.
+    """
+    unadvised = 0
+    for chunk in map(memoryview, chunks):
+        for start in range(0, len(chunk), _STRETCH):
+            unadvised += file.write(chunk[start : start + _STRETCH])
+            if unadvised >= _STRETCH and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                unadvised = 0
 
 
 def _raise_unless_missing(error: OSError) -> None:

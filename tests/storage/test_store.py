@@ -1,5 +1,6 @@
 """What every store promises."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +22,15 @@ def test_values_come_back_whole_or_by_range(store):
     assert store.get_range("a/b/c", 6, 99) == b"world"
     assert store.list("a") == {"a/b/c": 11, "a/d": 0}
     assert list(store.folders("a")) == ["b"]
+
+
+def test_a_long_value_of_uneven_chunks_comes_back_whole(store):
+    sizes = 5, 2**24 + 3, 0, 2**24, 1
+    chunks = [random.Random(size).randbytes(size) for size in sizes]
+
+    store.put("long", chunks)
+
+    assert store.get("long") == b"".join(chunks)
 
 
 def test_a_write_that_fails_leaves_the_old_value(store):
