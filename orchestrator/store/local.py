@@ -105,9 +105,9 @@ def _write_through(file: BinaryIO, chunks: Chunks) -> None:
     So the disk works while we copy, and a checkpoint does not push the dataset out of the page cache.
     """
     unadvised = 0
-    for chunk in map(memoryview, chunks):
+    for chunk in chunks:
         for start in range(0, len(chunk), _STRETCH):
-            unadvised += file.write(chunk[start : start + _STRETCH])
+            unadvised += file.write(memoryview(chunk)[start : start + _STRETCH])
             if unadvised >= _STRETCH and hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 unadvised = 0
