@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from orchestrator.rank.faults import Fault
-from tests.lab import assert_same_bits
+from tests.lab import assert_same_bits, wait_until
 
 FAULTS, STEPS_EACH, RANKS = 100, 6, 3
 PHASES = ["forward", "reduce", "update", "stage", "write", "written", "evaluate", "heal", "between"]
@@ -48,6 +48,11 @@ def choose(chance):
         yield Fault(action="muster", step=step + 4)
 
 
+def living_ranks():
+    family = psutil.Process().children(recursive=True)
+    return [each for each in psutil.process_iter(["name"]) if each in family and "_Rank" in each.info["name"]]
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
 def test_a_hundred_faults(lab, ray_address):
@@ -62,7 +67,8 @@ def test_a_hundred_faults(lab, ray_address):
 
     assert_same_bits(run, reference)
     assert not run.status.caveats
-    assert not [child for child in psutil.Process().children(recursive=True) if "_Rank" in child.name()]
+    # Ray ends an actor a moment after it is told to. One that was forgotten would stay for 20 s or more.
+    wait_until(lambda: not living_ranks(), timeout_s=5)
     print(f"\nseed {seed}:", dict(Counter(fault.action for fault in faults if fault.action != "muster")))
     recoveries = [event.facts for event in run.events("recovered")]
     print(f"{len(run.events('failure'))} ranks lost, {len(run.events('attempt'))} attempts,", end=" ")
