@@ -31,3 +31,7 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__()
         self.signal = signal
+
+
+class WrongResult(Exception):
+    """An audit has found that this rank computed wrongly. The message says what. It never reaches a caller."""

@@ -102,6 +102,7 @@ def _dispatch(call: dict[str, Any]) -> None:
         "list": client.list_runs,
         "statuses": client.statuses,
         "metrics": client.metrics,
+        "skips": client.skips,
         "logs": lambda **arguments: list(client.logs(**arguments)),
         "checkpoints": client.checkpoints,
         "stop": client.stop,

@@ -16,6 +16,7 @@ from orchestrator.checkpoint.catalog import Checkpoint
 from orchestrator.errors import InputError
 from orchestrator.runs.ranking import rank_runs
 from orchestrator.runs.records import LogLine, Row, Status
+from orchestrator.runs.skips import Skip
 
 
 def status(
@@ -73,19 +74,34 @@ def metrics(
 def metrics(
     run: Place, *, follow: bool, storage: Place = ..., address: str | None = ..., cluster: Place | None = ...
 ) -> Iterable[Row]: ...
+@overload
+def metrics(
+    run: Place,
+    *,
+    skips: Literal[True],
+    storage: Place = ...,
+    address: str | None = ...,
+    cluster: Place | None = ...,
+) -> list[Skip]: ...
 def metrics(
     run: Place,
     *,
     follow: bool = False,
+    skips: bool = False,
     storage: Place = "runs",
     address: str | None = None,
     cluster: Place | None = None,
-) -> Iterable[Row]:
+) -> Iterable[Row] | list[Skip]:
     """Returns one row for each step, with the LR that the step used and any evaluation that followed it.
 
     With `follow`, rows keep coming until the run ends, and an evaluation may then be a row of its own.
+    With `skips`, it returns each sample and update that the run has left out instead.
     """
+    if follow and skips:
+        raise InputError("--skips cannot go with --follow. `logs --follow` shows skips as they happen.")
     client = client_for(address, cluster)
+    if skips:
+        return client.skips(run, storage)
     if follow:
         return live_updates.unique_rows(client.follow(run, storage, "rows"))
     return client.metrics(run, storage)

@@ -22,6 +22,9 @@ class InProcess:
     def capacity(self) -> Capacity:
         return Capacity(ranks=1, description="This process has room for one rank.")
 
+    def avoid(self, node: str) -> None:
+        """Does nothing, since there is no other node."""
+
     def allotment(self, demand: Demand) -> Allotment:
         return Allotment()
 

@@ -1,7 +1,7 @@
 """A backend starts, polls and ends single workers. Everything else goes over each worker's own socket."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from orchestrator.process import ProcessId
@@ -15,10 +15,15 @@ class Capacity:
 
     ranks: int
     description: str  # A sentence that compares what a rank needs with what the nodes have.
-    nodes: tuple[str, ...] = ()  # The nodes that could hold a rank.
+    nodes: Mapping[str, int] = field(default_factory=dict)  # The ranks of each node that could hold one.
     draining: frozenset[str] = frozenset()  # The nodes that are about to shut down.
+    avoided: frozenset[str] = frozenset()  # The nodes that `Backend.avoid` has left out.
     failure: str | None = None  # Why no worker can ever start again, as when the embedded Ray has died.
     is_shutting_down: bool = False  # Whether the head or the controller's node is draining.
+
+    def without(self, nodes: Collection[str]) -> "Capacity":
+        rest = {node: ranks for node, ranks in self.nodes.items() if node not in nodes}
+        return replace(self, ranks=sum(rest.values()), nodes=rest, avoided=frozenset(self.nodes.keys() - rest))
 
 
 class Backend(Protocol):
@@ -37,6 +42,9 @@ class Backend(Protocol):
         """Whether the survivors of a failure go on. If not, all ranks start anew from a checkpoint."""
 
     def capacity(self) -> Capacity: ...
+
+    def avoid(self, node: str) -> None:
+        """Leaves a node out of the capacity from now on, whenever the others can hold the fewest ranks."""
 
     def allotment(self, demand: Demand) -> Allotment:
         """Tells the other jobs on the cluster what this one wants and holds, and returns what it may hold.

@@ -62,7 +62,7 @@ class CapacityMonitor:
         return Capacity(
             ranks=sum(fitting.values()),
             description=f"Each needs {needs}; {'; '.join(has) or 'there is no node'}.",
-            nodes=tuple(node for node, ranks in fitting.items() if ranks),
+            nodes={node: ranks for node, ranks in fitting.items() if ranks},
             draining=draining,
             is_shutting_down=not draining.isdisjoint({self._own_node, *heads}),
         )

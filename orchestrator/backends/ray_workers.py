@@ -65,6 +65,8 @@ class _RayWorkers(ABC):
         self._monitor = CapacityMonitor(dict(needs), self._per_node, self._tensor_size)
         self._gang = GangScheduler(needs, self._per_node, self._tensor_size)
         self._queue: QueueMember | None = None
+        self._least_ranks = job.ranks.min
+        self._suspect_nodes: set[str] = set()
         self._options: dict[str, Any] = {
             "num_cpus": needs.pop("CPU"),
             "num_gpus": needs.pop("GPU", 0),
@@ -78,8 +80,13 @@ class _RayWorkers(ABC):
         self._pending_calls: dict[Any, _RemoteCall] = {}  # The calls of `run_on` that have not returned.
 
     def capacity(self) -> Capacity:
-        failure = self._failure()
-        return replace(self._monitor.capacity, failure=failure) if failure else self._monitor.capacity
+        failure, capacity = self._failure(), self._monitor.capacity
+        if self._suspect_nodes and (rest := capacity.without(self._suspect_nodes)).ranks >= self._least_ranks:
+            capacity = rest
+        return replace(capacity, failure=failure) if failure else capacity
+
+    def avoid(self, node: str) -> None:
+        self._suspect_nodes.add(node)
 
     def allotment(self, demand: Demand) -> Allotment:
         self._queue = self._queue or QueueMember(demand, lambda: self._monitor.nodes)
@@ -100,7 +107,7 @@ class _RayWorkers(ABC):
     def start(self, config: WorkerConfig) -> None:
         # Ray keeps sending work to a dead node for up to a minute, so we avoid nodes that do not answer.
         silent = {pending.node for pending in self._pending_calls.values()}
-        if self._per_node is None and self._tensor_size == 1 and not silent:
+        if self._per_node is None and self._tensor_size == 1 and not (silent or self.capacity().avoided):
             self._start(config, "DEFAULT")
             return
         taken = Counter(node for node, _ in self._sent.values())

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.batching.noise import GradientNorms
 from orchestrator.batching.permutation import permute
@@ -21,6 +21,13 @@ Each is an index into the dataset or, for a stream, an object that can load the 
 """
 
 
+class BadSample(NamedTuple):
+    """A sample that cannot be loaded."""
+
+    name: str  # Its index, or a stream's file and record.
+    error: str
+
+
 @dataclass(frozen=True)
 class StepBatch:
     """One step's samples, all from one epoch."""
@@ -30,6 +37,9 @@ class StepBatch:
     after: Position
     growth: float = 1.0
     """The nominal batch size divided by the job's `size`. The caller rescales the LR from it."""
+    left_out: tuple[BadSample, ...] = ()
+    numbers: tuple[int, ...] = ()
+    """If an audit has moved the micro-batches to other places, this has the number that each one had."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from orchestrator.placement import Piece, Region, StoredTensor
 from orchestrator.spec.records import SavedRecord
 from orchestrator.value import Value
 
-FORMAT = 2
+FORMAT = 3
 FOLDER = "checkpoints"
 MOST_MANIFEST_BYTES = 2 * 2**30
 
@@ -89,6 +89,13 @@ class BestScore(Value):
     misses: int = 0  # The number of evaluations since then, none of which was better.
 
 
+class GuardState(Value):
+    """What `guard` remembers of the recent steps."""
+
+    norms: dict[str, tuple[float, ...]] = Field(default_factory=dict)  # By the step's backward pass.
+    non_finite_in_a_row: int = 0
+
+
 class Progress(Value):
     """The training loop's own state. It holds no random generator, since every seed derives from the step."""
 
@@ -98,6 +105,7 @@ class Progress(Value):
     loss_scale: LossScale = LossScale()
     evaluated_step: int = 0
     best: BestScore | None = None
+    guard: GuardState = GuardState()
 
 
 class MemoryLayout(Value):

@@ -49,16 +49,22 @@ def list_(reply: Reply, **arguments: Any) -> None:
 @command
 @options.run
 @click.option("--csv", "is_csv", is_flag=True, help="Print CSV, with every digit.")
+@click.option("--skips", is_flag=True, help="List each sample and update that the run has left out.")
 @options.follow
 @options.storage
 @options.jobs_server
 @options.cluster
-def metrics(reply: Reply, is_csv: bool, follow: bool, **arguments: Any) -> None:
+def metrics(reply: Reply, is_csv: bool, skips: bool, follow: bool, **arguments: Any) -> None:
     """Show each step's loss, LR and other metrics."""
     from orchestrator.reporting import metrics_view as view
 
     if is_csv and reply.is_json:
         raise InputError("--csv and --json are two forms of the same output. Leave one out.")
+    if skips:
+        skipped = orchestrator.metrics(skips=True, **arguments | {"follow": follow})
+        lines = view.skips_as_csv(skipped) if is_csv else list(map(str, skipped)) or ["Nothing was skipped."]
+        reply.give({"skips": skipped}, lines)
+        return
     if follow:
         coming = orchestrator.metrics(follow=follow, **arguments)
         for line in (view.as_long_csv if is_csv else view.as_lines)(coming):

@@ -51,4 +51,5 @@ class OutputCollector:
             for name, media in metrics.media.items()
             if media.kind == "text"
         }
-        return metrics.model_copy(update={"media": metrics.media | texts})
+        skips = tuple(skip.model_copy(update={"detail": self._redact(skip.detail)}) for skip in metrics.skips)
+        return metrics.model_copy(update={"media": metrics.media | texts, "skips": skips})

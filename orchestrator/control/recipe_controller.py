@@ -258,6 +258,8 @@ class RecipeController(ControlLoop):
         is_member = worker.holds_state or (is_rank and not self._layout.keeps_model)
         if isinstance(report, m.Failed) and report.has_lost_unsaved_steps:
             self._save_at = report.step
+        if isinstance(report, m.Failed) and report.got_wrong:
+            self._scaling.avoid_node_of(worker, report.got_wrong)
         # If a joining worker fails, the ranks that hold state must still save.
         is_newcomer = self.has_launched and not is_member
         if self._error or worker.only_saves:  # This follows from a failure that was already handled.

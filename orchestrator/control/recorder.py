@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Literal
 
 from orchestrator.control.bottlenecks import Finding
 from orchestrator.control.restarts import Failure
@@ -74,7 +75,10 @@ class Recorder:
         media = (
             self._journal.store_media(name, each.kind, each.data) for name, each in metrics.media.items()
         )
-        self._journal.measure(parse_row(metrics.values, tuple(media)))
+        self._journal.measure(parse_row(metrics.values, tuple(media), metrics.fingerprint, metrics.skips))
+        for skip in metrics.skips:
+            level: Literal["detail", "warning"] = "detail" if skip.reason == "skip_steps" else "warning"
+            self._journal.event("skip", str(skip), level, step=step, reason=skip.reason, sample=skip.sample)
         self._time_tracker.record_metrics(metrics)
         if step <= self._furthest:
             return False

@@ -203,10 +203,26 @@ class ScalingPolicy:
         )
 
     def check_draining_nodes(self) -> None:
-        draining = self._worker_group.backend.capacity().draining
+        capacity = self._worker_group.backend.capacity()
         for worker in self._worker_group.workers:
-            if worker.hello and worker.hello.node in draining:
+            if worker.hello and worker.hello.node in capacity.draining:
                 self.mark_preempted(worker, "is on a node that is draining")
+            elif worker.hello and worker.hello.node in capacity.avoided and not worker.leaving:
+                self.mark_preempted(worker, "is on a node that has computed wrongly")
+
+    def avoid_node_of(self, worker: Worker, got_wrong: str) -> None:
+        """Names the node of a rank that an audit has outvoted, and keeps the run off it if it can."""
+        backend, address = self._worker_group.backend, worker.connection.address
+        backend.avoid(worker.node)
+        then = (
+            "The run now avoids that node."
+            if worker.node in backend.capacity().avoided
+            else "The run stays on that node, since the other nodes have no room for ranks.min."
+        )
+        text = f"Rank {worker.rank} on {address} computed {got_wrong} wrongly, and is replaced. {then}"
+        self._journal.event("audit", text, "warning", rank=worker.rank, node=address, node_id=worker.node)
+        if self._job.guard.audit < 1:
+            self._journal.caveat(f"{address} has computed wrongly, and not all of its steps were audited")
 
     def mark_preempted(self, worker: Worker, why: str) -> None:
         if not worker.is_preempted:

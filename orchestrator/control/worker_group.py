@@ -179,7 +179,7 @@ class WorkerGroup:
                 if not message.stays_to_save:
                     self._remove(worker, kill=False)
                 return None if is_stopping else self._output.redact(message)
-            case StepMetrics() if message.media and not is_stopping:
+            case StepMetrics() if (message.media or message.skips) and not is_stopping:
                 return self._output.redact_logged_texts(message)
             case Ready():
                 worker.ready, worker.copies_at = True, message.copies_at

@@ -15,7 +15,7 @@ from orchestrator.protocol.phase_timer import PhaseTimer
 class MicroBatchSlot(NamedTuple):
     """One pass that a rank runs in a step."""
 
-    number: int  # The number of the micro-batch.
+    number: int  # The micro-batch's place in the step, and so in the sum.
     counts: bool = True  # If False, the pass only keeps this rank in step with ranks that have more to do.
 
 
@@ -67,7 +67,7 @@ class BatchFeeder:
                 "train",
                 step_batch.epoch,
                 steps_done,
-                number,
+                step_batch.numbers[number] if step_batch.numbers else number,
                 step_batch.micro_batches[number],
                 order_version=version,
             )

@@ -49,8 +49,10 @@ class GradientResult:
     losses: list[LossValues]  # One for each micro-batch, in order.
     norm: torch.Tensor
     buffers: Mapping[str, torch.Tensor]  # The buffers that micro-batch 0 changed, with their new values.
-    # One for each micro-batch, if the batcher asks for them.
+    # These two have one value for each micro-batch, if the function asks for them.
     squared_norms: list[float] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)
+    non_finite_hint: str = ""  # How the layout itself could have made a loss that is not finite.
 
 
 class StateVersion(NamedTuple):

@@ -26,7 +26,7 @@ from orchestrator.layouts.mesh_groups import MeshGroups
 from orchestrator.layouts.pipeline import Pipeline
 from orchestrator.layouts.sharding import BlockOrderCheck, RootModule, reshard
 from orchestrator.layouts.stage import PIPELINE_NAN_HINT, Stage
-from orchestrator.model.losses import LossValues, refuse_detached, refuse_non_finite_loss
+from orchestrator.model.losses import LossValues, refuse_detached
 from orchestrator.model.runner import ModelRunner, PassFunction
 from orchestrator.placement import Spread
 
@@ -114,9 +114,6 @@ class MeshPasses:
         unused = [name for name in self._trainable if name not in self._hooks.used]
         reports = group.gather((losses, unused, list(self._changed_buffers)))
         losses = [LossValues(*loss) for report in reports for loss in report[0]]
-        refuse_non_finite_loss(
-            losses, step_batch, step, PIPELINE_NAN_HINT if self._pipeline and not self._is_warm else ""
-        )
         unused_counts = Counter(name for report in reports for name in report[1])
         used = {}
         for name, parameter in self._trainable.items():
@@ -133,8 +130,9 @@ class MeshPasses:
         norm = self._gradients.finish(used, fsum(loss.weight for loss in losses))
         # A new order aborts NCCL, which may have left garbage in the gradients. No weight may get that.
         self._attempt.client.check()
+        hint = PIPELINE_NAN_HINT if self._pipeline and not self._is_warm else ""
         self._is_warm = True
-        return GradientResult(losses, norm, buffers)
+        return GradientResult(losses, norm, buffers, non_finite_hint=hint)
 
     def _backward(self, step_batch: StepBatch, steps_done: int, function: PassFunction) -> None:
         batches = self.feeder.batches(step_batch, steps_done)

@@ -12,6 +12,7 @@ import torch
 from orchestrator.batching import Batcher, MicroBatchSpec, StepBatch
 from orchestrator.batching.shares import micro_batches_of
 from orchestrator.comm.attempt import Attempt
+from orchestrator.comm.checksum import Checksum
 from orchestrator.comm.norm import gradient_norm
 from orchestrator.comm.overlap import BackwardHistory, Overlap
 from orchestrator.comm.reducer import GradientReducer, total_norm
@@ -21,7 +22,7 @@ from orchestrator.data.loader import Loader
 from orchestrator.layouts.interface import ForwardTask, GradientResult
 from orchestrator.model.builder import upcast_to_fp32
 from orchestrator.model.determinism import Determinism
-from orchestrator.model.losses import LossValues, refuse_detached, refuse_non_finite_loss
+from orchestrator.model.losses import LossValues, refuse_detached
 from orchestrator.model.runner import ModelRunner, PassFunction
 from orchestrator.protocol.messages import Caveat
 
@@ -31,6 +32,7 @@ class _Report(NamedTuple):
 
     losses: list[LossValues]
     squared_norms: list[float]
+    checksums: list[int]
     unused: list[int]  # The indices of the parameters that got no gradient.
     buffers: Contents  # The buffers that micro-batch 0 changed. That is always rank 0's.
     is_spoiled: bool  # Whether it sent a gradient that was not yet final.
@@ -40,7 +42,6 @@ class ReplicatedPasses:
     def __init__(self, runner: ModelRunner, loader: Loader, batcher: Batcher, attempt: Attempt) -> None:
         self._runner = runner
         self._loader = loader
-        self._batcher = batcher
         self._attempt = attempt
         self.feeder = BatchFeeder(loader, batcher, self.slots, attempt.timer)
         self._reducer = GradientReducer([], attempt.group)
@@ -80,7 +81,6 @@ class ReplicatedPasses:
             runner.buffers.rewind()
             reports, buffers = run_passes(sends_early=False)
         losses = [LossValues(*loss) for report in reports for loss in report.losses]
-        refuse_non_finite_loss(losses, step_batch, step)
         unused = set.intersection(*(set(report.unused) for report in reports))
         self._attempt.fire_due_faults("exchange", step)
         self._reducer.finish(
@@ -91,9 +91,11 @@ class ReplicatedPasses:
         if runner.has_train_step:  # It may keep a gradient while it computes the next.
             self._reducer.release()
         squares = [square for report in reports for square in report.squared_norms]
+        checksums = [checksum for report in reports for checksum in report.checksums]
         self._is_warm = True
         norm = gradient_norm((p.grad for p in self._reducer.parameters), runner.arithmetic, group.gather)
-        return GradientResult(losses, norm, transfer(group, 0, reports[0].buffers, buffers), squares)
+        changed = transfer(group, 0, reports[0].buffers, buffers)
+        return GradientResult(losses, norm, changed, squares, checksums)
 
     def _run_passes(
         self,
@@ -109,21 +111,23 @@ class ReplicatedPasses:
         count, overlap = len(step_batch.micro_batches), None
         last = micro_batches_of(group.rank, group.working_size, count).stop - 1
         losses: list[LossValues] = []
-        squares, used, buffers = [], set(), {}
-        for _, spec, batch in self.feeder.batches(step_batch, steps_done):
+        squares, checksums, used, buffers = [], [], set(), {}
+        for slot, spec, batch in self.feeder.batches(step_batch, steps_done):
             if losses:
                 runner.buffers.rewind()
-            if reducer.early_buckets and spec.number == last:
+            if reducer.early_buckets and slot.number == last:
                 history = self._histories[function.name, function.call]
-                overlap = Overlap(reducer, history, spec.number, count, sends=sends_early)
+                overlap = Overlap(reducer, history, slot.number, count, sends=sends_early)
             with self._attempt.timer.micro_batch("train", spec.number):
                 first = partial(self._pass, function, spec, batch, loss_scale, overlap)
                 again = partial(self._pass_again, function, spec, loss_scale)
                 losses.append(self._determinism.run(first, again))
-            if self._batcher.wants_norms:
+            if function.wants_norms:
                 squares.append((float(self._gradient_norm()) / loss_scale) ** 2)
-            used.update(reducer.add(spec.number, losses[-1].weight))
-            if spec.number == 0:
+            if function.wants_checksums:
+                checksums.append(Checksum().add({name: p.grad for name, p in runner.parameters.items()}))
+            used.update(reducer.add(slot.number, losses[-1].weight))
+            if slot.number == 0:
                 buffers = runner.buffers.changes()
                 if buffers and count > 1:
                     runner.buffers.warn_of_lost_updates(buffers, self._attempt.warn)
@@ -131,6 +135,7 @@ class ReplicatedPasses:
         own = _Report(
             [loss.fetched() for loss in losses],
             squares,
+            list(map(int, checksums)),
             [index for index in range(len(reducer.parameters)) if index not in used],
             describe_contents(buffers),
             overlap is not None and overlap.is_spoiled,

@@ -14,6 +14,7 @@ from torch import nn
 
 from orchestrator.batching import Batcher, MicroBatchSpec, StepBatch
 from orchestrator.comm.attempt import Attempt
+from orchestrator.comm.checksum import Checksum
 from orchestrator.comm.group import GroupBroken
 from orchestrator.comm.norm import gradient_norm
 from orchestrator.comm.reducer import total_norm
@@ -27,7 +28,7 @@ from orchestrator.layouts.mesh_passes import ParallelModel, refuse_narrow
 from orchestrator.layouts.sharded_model import ShardedModel
 from orchestrator.layouts.sharding import BlockOrderCheck, reshard
 from orchestrator.model.determinism import Determinism
-from orchestrator.model.losses import LossValues, refuse_detached, refuse_non_finite_loss
+from orchestrator.model.losses import LossValues, refuse_detached
 from orchestrator.model.runner import ModelRunner, PassFunction
 from orchestrator.model.whole_tensors import own_part
 from orchestrator.protocol.client import ControlClient
@@ -42,12 +43,15 @@ class _Sums:
     """What a rank has gathered so far in one call of `sum_gradients`."""
 
     units: Mapping[str, ShardSum]
+    function: PassFunction
     in_flight: deque[tuple[ShardSum, Exchange]] = field(default_factory=deque)
     numbers: range = range(0)  # The micro-batches of the present round.
     weight: float = 0  # The weight of the present pass. It is 0 for a spare one.
     norms: dict[str, torch.Tensor] = field(default_factory=dict)  # Those of the present pass's gradients.
+    checksum: Checksum = field(default_factory=Checksum)  # That of the present pass's gradients.
     losses: dict[int, LossValues] = field(default_factory=dict)
     squares: dict[int, float] = field(default_factory=dict)
+    checksums: dict[int, Checksum] = field(default_factory=dict)
     order_hash: int = 0  # It covers the units in the order in which their gradients were sent.
     used: set[str] = field(default_factory=set)
     buffers: Mapping[str, torch.Tensor] = field(default_factory=dict)
@@ -64,7 +68,7 @@ class ShardedPasses:
         attempt: Attempt,
     ) -> None:
         self._root, self._groups, self._model = parallel.root, parallel.groups, model
-        self._runner, self._batcher, self._attempt = runner, batcher, attempt
+        self._runner, self._attempt = runner, attempt
         self._order_check = BlockOrderCheck(parallel.blocks)
         client = weakref.proxy(attempt.client)
         self._determinism = _DETERMINISM.setdefault(
@@ -111,18 +115,21 @@ class ShardedPasses:
         count, step = len(step_batch.micro_batches), steps_done + 1
         trainable = {name: each for name, each in runner.parameters.items() if each.requires_grad}
         refuse_narrow(trainable)
-        sums = _Sums(self._new_sums(trainable))
+        sums = _Sums(self._new_sums(trainable), function)
         for index, (slot, spec, batch) in enumerate(self.feeder.batches(step_batch, steps_done)):
             sums.numbers = range(count)[index * group.size : (index + 1) * group.size]
+            sums.checksum = Checksum()
             runner.buffers.rewind()
             with attempt.timer.micro_batch("train", *slot):
                 forward = partial(self._forward, sums, function, slot, spec, batch, loss_scale)
                 both = partial(self._model.differentiate, forward, partial(self._send, sums))
                 self._determinism.run(both, _leave_attempt)
-            if slot.counts and self._batcher.wants_norms:
+            if slot.counts and function.wants_checksums:
+                sums.checksums[slot.number] = sums.checksum
+            if slot.counts and function.wants_norms:
                 norms = [sums.norms.pop(name) for name in trainable if name in sums.norms]
                 norm = torch.linalg.vector_norm(torch.stack(norms)) if norms else 0
-                sums.squares[spec.number] = (float(norm) / loss_scale) ** 2
+                sums.squares[slot.number] = (float(norm) / loss_scale) ** 2
             if slot == MicroBatchSlot(0):
                 sums.buffers = runner.buffers.changes()
                 if count > 1:
@@ -132,7 +139,10 @@ class ShardedPasses:
         attempt.timer.switch("communication")
         attempt.fire_due_faults("reduce", step)
         self._receive(sums, leaving=0)
-        own = [(number, loss.fetched(), sums.squares.get(number)) for number, loss in sums.losses.items()]
+        own = [
+            (number, loss.fetched(), sums.squares.get(number), int(sums.checksums.get(number, 0)))
+            for number, loss in sums.losses.items()
+        ]
         unused = [index for index, name in enumerate(trainable) if name not in sums.used]
         reports = group.gather((own, unused, describe_contents(sums.buffers), sums.order_hash))
         if any(report[3] != sums.order_hash for report in reports):
@@ -142,8 +152,7 @@ class ShardedPasses:
                 setting="recipe",
             )
         passes = sorted((each for report in reports for each in report[0]), key=lambda each: each[0])
-        losses = [LossValues(*loss) for _, loss, _ in passes]
-        refuse_non_finite_loss(losses, step_batch, step)
+        losses = [LossValues(*loss) for _, loss, _, _ in passes]
         attempt.fire_due_faults("exchange", step)
         names = list(trainable)
         unused_everywhere = {names[n] for n in set(unused).intersection(*(each[1] for each in reports))}
@@ -155,8 +164,10 @@ class ShardedPasses:
         # A new order aborts NCCL, which may have left garbage in the gradients. No weight may get that.
         self._attempt.client.check()
         self._is_warm = True
-        squares = [square for _, _, square in passes if square is not None]
-        return GradientResult(losses, norm, transfer(group, 0, reports[0][2], sums.buffers), squares)
+        squares = [square for _, _, square, _ in passes if function.wants_norms]
+        checksums = [checksum for _, _, _, checksum in passes if function.wants_checksums]
+        changed = transfer(group, 0, reports[0][2], sums.buffers)
+        return GradientResult(losses, norm, changed, squares, checksums)
 
     def _new_sums(self, trainable: Mapping[str, nn.Parameter]) -> dict[str, ShardSum]:
         is_double = any(each.dtype == torch.float64 for each in trainable.values())
@@ -182,7 +193,7 @@ class ShardedPasses:
         refuse_detached(mean, spec.step + 1, ". In this layout, that goes for a weight of 0 too")
         sums.weight = loss.weight if slot.counts else 0
         if slot.counts:
-            sums.losses[spec.number] = loss
+            sums.losses[slot.number] = loss
         return mean if loss_scale == 1 else mean.float() * loss_scale
 
     def _send(self, sums: _Sums, unit: str, gradients: dict[str, torch.Tensor]) -> None:
@@ -193,7 +204,9 @@ class ShardedPasses:
             gradients = {}
         sums.used.update(gradients)
         sums.order_hash = zlib.crc32(f"{unit} ".encode(), sums.order_hash)
-        if self._batcher.wants_norms:
+        if sums.function.wants_checksums:
+            sums.checksum.add(gradients)
+        if sums.function.wants_norms:
             sums.norms |= {name: total_norm([each.to_dense()]) for name, each in gradients.items()}
         sums.in_flight.append((sums.units[unit], sums.units[unit].send(gradients, sums.weight, sums.numbers)))
         self._receive(sums, leaving=1)

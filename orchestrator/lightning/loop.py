@@ -63,6 +63,7 @@ class FitLoop(Adapter):
         trainer, place = self.trainer, self._place
         if self.automatic:
             self.automatic.own_effects.clear()
+        self._loss = torch.tensor(torch.nan)  # A step that is skipped has no loss.
         is_first_try = not place.has_begun_step
         if is_first_try:
             seed_generators(trainer.job.seed, "begin", trainer.context.step)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from orchestrator.batching import StepBatch
-from orchestrator.errors import InputError, RunError
+from orchestrator.batching.batcher import MicroBatch
+from orchestrator.errors import InputError
 from orchestrator.recipe import Loss
 from orchestrator.runs.rows import BUILT_IN_METRICS
 
 NON_FINITE_HINT = (
-    "No update was made from it, and no checkpoint is spoiled. Check those samples, or lower the LR."
+    "No update was made from it, and no checkpoint is spoiled. Check those samples, or lower the LR. "
+    "`orchestrator replay` shows where it began, and guard.non_finite can skip such steps."
 )
 
 
@@ -65,13 +66,14 @@ def refuse_detached(mean: object, step: int, more: str) -> None:
         )
 
 
-def refuse_non_finite_loss(
-    losses: Sequence[LossValues], step_batch: StepBatch, step: int, hint: str = ""
-) -> None:
-    for micro_batch, indices in zip(losses, step_batch.micro_batches, strict=True):
-        if micro_batch.weight and not math.isfinite(loss := micro_batch.values["loss"]):
-            problem = f"The loss is {loss} at step {step}, on {name_samples(indices)}."
-            raise RunError(f"{problem} {NON_FINITE_HINT} {hint}".rstrip())
+def find_non_finite_loss(
+    losses: Sequence[LossValues], micro_batches: Sequence[MicroBatch]
+) -> tuple[float, MicroBatch] | None:
+    """Returns the first loss that counts and is not finite, and its samples."""
+    for values, samples in zip(losses, micro_batches, strict=True):
+        if values.weight and not math.isfinite(loss := float(values.values["loss"])):
+            return loss, samples
+    return None
 
 
 def name_samples(indices: Sequence[int]) -> str:

@@ -25,6 +25,9 @@ class PassFunction(NamedTuple):
     run: Callable[[Any, Any, MicroBatchSpec], Any]  # It takes the model, the batch, and which batch that is.
     name: str  # The recipe's name for it, for error messages.
     call: int = 0  # How often the step has gone over its micro-batches before. Each time has its own seeds.
+    # These two ask for measures of each micro-batch's own gradient, which only the exact layouts have.
+    wants_norms: bool = False
+    wants_checksums: bool = False
 
 
 def as_if_whole(job: Job) -> contextlib.AbstractContextManager[object]:

@@ -12,6 +12,7 @@ from orchestrator.runs.code import Code
 from orchestrator.runs.media import MediaKind
 from orchestrator.runs.records import Claim, Platform, Row, Span
 from orchestrator.runs.rows import EvaluationRow, StepRow, parse_row
+from orchestrator.runs.skips import Skip
 from orchestrator.spec import Job
 from orchestrator.value import Value
 
@@ -266,6 +267,8 @@ class StepMetrics(Message):
     attempt: int
     values: Row
     media: dict[str, Media] = Field(default_factory=dict)  # By name.
+    fingerprint: str | None = None
+    skips: tuple[Skip, ...] = ()
     seconds: float | None = None  # How long the step took. It is None for an attempt's first step.
     # The seconds that evaluation and checkpoints have taken since the previous row, by phase.
     pauses: dict[str, float] = Field(default_factory=dict)
@@ -360,6 +363,7 @@ class Failed(Message):
     stays_to_save: bool = False
     # The error came in a hook that may change the state, and no checkpoint holds `step`.
     has_lost_unsaved_steps: bool = False
+    got_wrong: str | None = None  # What the rank computed wrongly, if an audit has outvoted it.
 
 
 class Predicted(Message):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from orchestrator.reporting.figures import format_number
 from orchestrator.reporting.status_view import describe_numbers, tabulate
 from orchestrator.runs.records import Row
+from orchestrator.runs.skips import Skip
 
 
 def as_table(rows: Sequence[Row]) -> Iterator[str]:
@@ -28,6 +29,11 @@ def as_long_csv(rows: Iterable[Row]) -> Iterator[str]:
     yield "step,metric,value"
     for row in rows:
         yield from (_csv_line((row["step"], *cell)) for cell in row.items() if cell[0] != "step")
+
+
+def skips_as_csv(skips: Iterable[Skip]) -> Iterator[str]:
+    yield _csv_line(Skip.model_fields)
+    yield from (_csv_line(dict(skip).values()) for skip in skips)
 
 
 def _names(rows: Iterable[Row]) -> list[str]:

@@ -18,6 +18,7 @@ from orchestrator.runs.owner_records import LaunchLost, OwnerRecords
 from orchestrator.runs.records import Event, LogLine, Pace, RankSpans, Request, Row, Status
 from orchestrator.runs.rows import MetricsRow, StepRow, merge_rows
 from orchestrator.runs.segments import MOST_SPAN_BYTES, list_segments
+from orchestrator.runs.skips import Skip
 from orchestrator.runs.status import read_status
 from orchestrator.runs.streams import ReadPosition
 
@@ -68,6 +69,9 @@ class RunFolder(OwnerRecords):
 
     def metrics(self) -> list[Row]:
         return [row.values for row in self.steps()]
+
+    def skips(self) -> list[Skip]:
+        return [skip for row in self.steps() for skip in row.skips]
 
     def steps(self) -> list[StepRow]:
         """Returns one row for each step of the lineage, and warns of steps whose rows are missing."""

@@ -11,7 +11,7 @@ from orchestrator.runs.trend import Trend
 from orchestrator.spec import Best, Job
 from orchestrator.value import Value
 
-FORMAT = 2
+FORMAT = 3
 
 State = Literal["pending", "running", "recovering", "stopped", "succeeded", "failed", "lost"]
 Health = Literal["ok", "slow", "starved", "silent", "leaving"]

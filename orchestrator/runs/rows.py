@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from orchestrator.runs.media import MediaFile
 from orchestrator.runs.records import Row
+from orchestrator.runs.skips import Skip
 
 # The names that a step's row has for its own numbers, and that a recipe's metrics therefore cannot have.
 BUILT_IN_METRICS = frozenset(
     {"step", "loss", "lr", "grad_norm", "epoch", "samples", "weight", "loss_scale", "noise_scale"}
 )
+# A step's stored mapping also has these two keys, which are no metrics.
+_FINGERPRINT, _SKIPS = "#fingerprint", "#skips"
 
 
 class RowOrder(NamedTuple):
@@ -23,12 +26,19 @@ class RowOrder(NamedTuple):
 
 @dataclass(frozen=True)
 class MetricsRow:
-    values: Row  # The mapping as it is stored.
+    values: Row
     media: tuple[MediaFile, ...] = ()
+    fingerprint: str | None = None  # Only steps have one, and only from format 3 on.
+    skips: tuple[Skip, ...] = ()
 
     def encode(self) -> str:
         """Returns the row's stored line: its mapping, or a list of that and its media if it has any."""
-        return json.dumps([self.values, *map(dict, self.media)] if self.media else self.values)
+        mapping: dict[str, Any] = dict(self.values)
+        if self.fingerprint:
+            mapping[_FINGERPRINT] = self.fingerprint
+        if self.skips:
+            mapping[_SKIPS] = list(map(dict, self.skips))
+        return json.dumps([mapping, *map(dict, self.media)] if self.media else mapping)
 
     @property
     def step(self) -> int:
@@ -47,8 +57,13 @@ class EvaluationRow(MetricsRow):
     """The metrics of the evaluation that followed a step."""
 
 
-def parse_row(values: Row, media: tuple[MediaFile, ...] = ()) -> StepRow | EvaluationRow:
-    return StepRow(values, media) if "loss" in values else EvaluationRow(values, media)
+def parse_row(
+    values: Row,
+    media: tuple[MediaFile, ...] = (),
+    fingerprint: str | None = None,
+    skips: tuple[Skip, ...] = (),
+) -> StepRow | EvaluationRow:
+    return StepRow(values, media, fingerprint, skips) if "loss" in values else EvaluationRow(values, media)
 
 
 def decode_row(line: bytes) -> StepRow | EvaluationRow:
@@ -56,9 +71,13 @@ def decode_row(line: bytes) -> StepRow | EvaluationRow:
     values, *media = found if isinstance(found := json.loads(line), list) else [found]
     if not (isinstance(values, dict) and isinstance(values.get("step"), int)):
         raise ValueError("It is not a step's metrics.")
+    fingerprint, skips = values.pop(_FINGERPRINT, None), values.pop(_SKIPS, [])
+    if not (isinstance(fingerprint, str | None) and isinstance(skips, list)):
+        raise ValueError("Its fingerprint or its skips are damaged.")
     if not all(value is None or isinstance(value, int | float) for value in values.values()):
         raise ValueError("A metric is not a number.")
-    return parse_row(values, tuple(map(MediaFile.model_validate, media)))
+    files = tuple(map(MediaFile.model_validate, media))
+    return parse_row(values, files, fingerprint, tuple(map(Skip.model_validate, skips)))
 
 
 def merge_rows(recorded: Iterable[MetricsRow]) -> list[StepRow]:
@@ -76,6 +95,6 @@ def merge_rows(recorded: Iterable[MetricsRow]) -> list[StepRow]:
         for place in reversed(range(len(steps))):
             if (earlier := steps[place]).step == row.step:
                 media = {file.name: file for file in (*earlier.media, *row.media)}
-                steps[place] = StepRow(earlier.values | row.values, tuple(media.values()))
+                steps[place] = replace(earlier, values=earlier.values | row.values, media=tuple(media.values()))
                 break
     return steps

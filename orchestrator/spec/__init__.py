@@ -11,6 +11,7 @@ from orchestrator.spec.batching import (
 from orchestrator.spec.changes import Change, compare_jobs
 from orchestrator.spec.enums import MlBatchingKind, StepMarkerLocation, TrainingSchedulerBackend
 from orchestrator.spec.first_weights import InitFrom, Rule
+from orchestrator.spec.guard import Guard
 from orchestrator.spec.job import MOST_RANKS, Data, Job, Ranks, Recovery, Resources, Runtime
 from orchestrator.spec.loading import JobFile, amend_job, load_job
 from orchestrator.spec.loggers import Logger, MlflowLogger, TensorBoardLogger, WandbLogger
@@ -46,6 +47,7 @@ __all__ = [
     "Evaluation",
     "ExponentialSchedule",
     "FixedBatching",
+    "Guard",
     "InitFrom",
     "Interval",
     "Job",

@@ -36,6 +36,10 @@ _EFFECTS: dict[str, Effect] = {
     "schedule": "learning",
     "precision": "learning",
     "compile": "learning",
+    # Apart from `spike`, these settings decide only whether the run goes on or fails.
+    "guard": "none",
+    "guard.spike": "learning",
+    "skip_steps": "learning",
     "exact": "none",
     "init_from": "forbidden",
     "parallel": "none",

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo, fi
 from orchestrator.spec.batching import FixedBatching, WrittenBatching
 from orchestrator.spec.enums import StepMarkerLocation, TrainingSchedulerBackend
 from orchestrator.spec.first_weights import InitFrom
+from orchestrator.spec.guard import Guard, StepRange, StepSet
 from orchestrator.spec.loggers import Loggers
 from orchestrator.spec.optimizer import Optimizer
 from orchestrator.spec.parallel import Parallel, check_parallel, refuse_exact_only_settings
@@ -219,6 +220,7 @@ _FOR_RECIPES = (
         "precision",
     ),
     *("compile", "exact", "init_from", "parallel", "checkpoint", "evaluate", "profile", "loggers", "sweep"),
+    *("guard", "skip_steps"),
 )
 
 _Command = Annotated[str | tuple[str, ...] | None, BeforeValidator(read_command)]
@@ -252,6 +254,8 @@ class Job(Section):
     schedule: WrittenSchedule | None = None
     precision: _Precision = "fp32"
     compile: Flag = False
+    guard: Guard = Field(default_factory=Guard)
+    skip_steps: OneOrMore[StepRange] = ()
     exact: _Exact = "auto"
     init_from: InitFrom | None = None
     parallel: Parallel = Field(default_factory=Parallel)
@@ -267,6 +271,10 @@ class Job(Section):
     slurm: Slurm = Field(default_factory=Slurm)
     sweep: Sweep | None = None
     storage: Text = "runs"
+
+    @property
+    def skipped_steps(self) -> StepSet:
+        return StepSet(self.skip_steps)
 
     def on_one_rank(self) -> "Job":
         """Returns the job with the whole model on one rank, which can load a checkpoint of any layout."""

@@ -62,6 +62,10 @@ def refuse_exact_only_settings(job: Mapping[str, Any]) -> None:
             "adaptive batching needs each micro-batch's own gradient, which this layout never has. "
             "Use micro-batch batching."
         )
+    if (guard := job.get("guard")) and guard.audit:
+        raise ValueError(
+            "guard.audit compares each micro-batch's own gradient, which this layout never has. Remove it."
+        )
     if job.get("precision") == "fp16":
         raise ValueError(
             "this layout weights the loss before backward, which fp16 has no range for. Use bf16."

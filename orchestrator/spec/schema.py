@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BeforeValidator, ValidationError
 from pydantic.fields import FieldInfo
 
-from orchestrator.spec import job, loggers, periodic, scalars, slurm, space
+from orchestrator.spec import guard, job, loggers, periodic, scalars, slurm, space
 from orchestrator.spec.enums import StepMarkerLocation
 from orchestrator.spec.section import Section
 
@@ -86,6 +86,14 @@ _WRITTEN: dict[object, Schema] = {
     slurm.read_nodes: _text_or("integer", r"\d+(-\d+)?") | {"minimum": 1},
     slurm.read_option: {"type": "string", "pattern": r"^\s*-"},
     slurm.read_shell_lines: {"type": "string"},
+    guard.read_spike: _either(_text_or("number", f"{_NUMBER}|{_any_case(scalars.NO)}"), {"const": False}),
+    guard.read_share: _either(
+        _text_or("number", f"{_NUMBER}|{_any_case(scalars.NO)}") | {"minimum": 0, "maximum": 1},
+        {"const": False},
+    ),
+    guard.read_step_range: _either(
+        _text_or("integer", f"{_NUMBER}({guard.RANGE_SIGN}{_NUMBER})?") | {"minimum": 1}, _TWO_NUMBERS
+    ),
     scalars.read_param: {},
     job.read_variable: {"type": ["string", "number", "boolean"]},
     job.read_variable_name: _TEXT | {"pattern": r"^[^=\s]+$"},

@@ -26,7 +26,6 @@ from orchestrator.batching import StepBatch
 from orchestrator.checkpoint.manifest import Progress, digest
 from orchestrator.comm.attempt import Attempt
 from orchestrator.comm.group import Group, GroupBroken
-from orchestrator.data.interface import Steps
 from orchestrator.layouts.interface import GradientResult, Passes, StateVersion
 from orchestrator.model.adapter import Adapter
 from orchestrator.model.runner import ModelRunner, PassFunction
@@ -35,6 +34,7 @@ from orchestrator.protocol.messages import CaughtUp, Train
 from orchestrator.trainer.loss_scale import LossScaler
 from orchestrator.trainer.state_transfer import StateTransfer, checksums, copy_from_peers
 from orchestrator.trainer.step import StepRunner
+from orchestrator.trainer.step_source import StepSource
 from orchestrator.trainer.worker_state import WorkerState
 
 _MOST_KEPT = 2  # A newcomer keeps gradients of about this many times the size of the state that it gets.
@@ -122,7 +122,7 @@ class CatchUp:
         self,
         flags: ControlFlags,
         runner: StepRunner,
-        steps: Steps,
+        steps: StepSource,
         take_step: Callable[[], ControlFlags],
         is_work_due: Callable[[], bool],
     ) -> ControlFlags | None:
@@ -189,18 +189,23 @@ class CatchUp:
         self.step = boundary.progress.step
         return boundary
 
-    def _follow_step(self, progress: Progress, passes: Passes, steps: Steps) -> ControlFlags:
+    def _follow_step(self, progress: Progress, passes: Passes, steps: StepSource) -> ControlFlags:
         """Joins in the collectives of the holders' step, and keeps its outcome. It changes no state."""
         job, runner = self._state.job, self._state.runner
-        step_batch = steps.next_batch(progress.position)
+        step_batch = steps.next_batch(progress)
         if job.epochs and step_batch.epoch >= job.epochs:  # The holders find that no step is left.
             return ControlFlags(save=False, pause=False)
         if self._missed:  # Copying any sooner would have kept the holders waiting between their steps.
             self._missed[-1].copy_to_host()
         scale = LossScaler(progress.loss_scale, is_enabled=job.precision == "fp16").factor()
         function = PassFunction(lambda model, batch, _: runner.recipe.loss(model, batch), "loss")
+        function = function._replace(wants_norms=self._state.batcher.wants_norms)
         with self._group.attached_to_next_gather(self._signals.take_flags) as flags:
-            result = passes.sum_gradients(step_batch, progress.step, function, scale)
+            if step_batch.micro_batches:
+                result = passes.sum_gradients(step_batch, progress.step, function, scale)
+            else:
+                self._group.gather(None)
+                result = GradientResult([], torch.zeros(()), {})
         gradients = {each: each.grad for each in runner.parameters.values() if each.grad is not None}
         runner.drop_gradients()
         self._worker.step_log.take()

@@ -1,13 +1,11 @@
 """The training loop of one rank."""
 
 import contextlib
-from typing import Any
 
 from orchestrator.comm.attempt import Attempt
 from orchestrator.comm.group import GroupBroken, PeerFailed
 from orchestrator.comm.nccl import uses_nccl
-from orchestrator.data.interface import Share
-from orchestrator.errors import RunError
+from orchestrator.errors import RunError, WrongResult
 from orchestrator.planning import layout_of
 from orchestrator.protocol.client import ControlFlags, OrderSignals, Superseded
 from orchestrator.protocol.messages import Paused, Started, Train
@@ -20,6 +18,7 @@ from orchestrator.trainer.healing import Healer
 from orchestrator.trainer.periodic_evaluation import evaluate_and_act
 from orchestrator.trainer.profiler import Profiler
 from orchestrator.trainer.step import StepRunner
+from orchestrator.trainer.step_source import StepSource
 from orchestrator.trainer.triggers import finish_reason, is_due
 from orchestrator.trainer.worker_state import WorkerState
 
@@ -42,7 +41,7 @@ class Trainer:
         self._healer = healer
         self._keeps_model = layout_of(self._job).keeps_model
         self._passes = worker.passes(attempt)
-        self._steps = worker.loader.steps(self._state.batcher, Share(self._own_micro_batches, self._gather))
+        self._steps = StepSource(worker, self._passes, attempt)
         self._step_runner = StepRunner(worker, self._passes, attempt, order.attempt)
         self._evaluator = Evaluator(self._state, self._passes, worker.loader, attempt)
         self._checkpointer = Checkpointer(self._state, worker.saver, attempt, order, signals)
@@ -147,12 +146,14 @@ class Trainer:
         step, step_batch = state.progress.step + 1, None
         try:
             with self._profiler.step(step), attempt.timer.step(step):
-                step_batch = self._steps.next_batch(state.progress.position)
+                step_batch = self._steps.next_batch(state.progress)
                 # After a change of settings, a stream's last epoch may turn out to have no step left.
                 if self._job.epochs and step_batch.epoch >= self._job.epochs:
                     state.advance(position=state.progress.position.next_epoch())
                     return ControlFlags(save=False, pause=False)
                 with attempt.group.attached_to_next_gather(self._before_update) as flags:
+                    if not step_batch.micro_batches:  # No pass will carry the flags.
+                        attempt.group.gather(None)
                     row = self._step_runner.step(step_batch)
         except (Exception, SystemExit) as error:
             if not self._keeps_model and state.progress.step < step:
@@ -160,7 +161,7 @@ class Trainer:
                 with contextlib.suppress(Exception, Superseded):
                     self._save_after_failed_pass(error, has_begun=step_batch is not None)
             if state.runner.has_train_step and state.progress.step < step:
-                self._ask_to_redo_unsaved_steps("train_step()")
+                self._ask_to_redo_unsaved_steps("train_step()", warns=not isinstance(error, WrongResult))
             raise
         self._worker.reporter.report(row, attempt, self._order)
         attempt.client.check()  # After a failure, the survivors may have finished the step without the rest.
@@ -170,18 +171,11 @@ class Trainer:
         self._healer.before_update()
         return self._signals.take_flags()
 
-    def _own_micro_batches(self, count: int) -> list[int]:
-        return [slot.number for slot in self._passes.slots(count)]
-
-    def _gather(self, value: Any) -> list[Any]:
-        with self._attempt.timer.during("communication"):
-            return self._attempt.group.gather(value)
-
-    def _ask_to_redo_unsaved_steps(self, where: str) -> None:
+    def _ask_to_redo_unsaved_steps(self, where: str, *, warns: bool = True) -> None:
         """An error in a hook that may change the state leaves a state that must not be saved."""
         if self._state.is_changing and self._checkpointer.has_unsaved_steps:
             self._worker.has_lost_unsaved_steps = True
-            if self._keeps_model:  # In the other layouts, the error may only mean that a peer is lost.
+            if warns and self._keeps_model:  # In the other layouts, a peer may only have been lost.
                 self._attempt.warn(
                     f"An error in {where} has spoiled the state of step {self._state.progress.step}. Unless "
                     "another rank has it, the run goes back to its last checkpoint, redoes the steps, and "

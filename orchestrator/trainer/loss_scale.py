@@ -11,6 +11,7 @@ class LossScaler:
 
     def __init__(self, before: LossScale, *, is_enabled: bool) -> None:
         self._before, self._is_enabled = before, is_enabled
+        self._may_back_off = is_enabled
         self._scale = self.used = before.scale if is_enabled else 1.0
 
     def factor(self) -> float:
@@ -20,10 +21,15 @@ class LossScaler:
 
     def back_off(self) -> bool:
         """Halves the scale after an overflow. Returns False if no smaller scale could help."""
-        if not self._is_enabled or self._scale <= _LEAST_SCALE:
+        if not self._may_back_off or self._scale <= _LEAST_SCALE:
             return False
         self._scale /= 2
         return True
+
+    def undo(self) -> None:
+        """Goes back to the step's first scale and stays there, once the scale is known not to be to blame."""
+        self._may_back_off = False
+        self._scale = self._before.scale if self._is_enabled else 1.0
 
     def after_step(self) -> LossScale:
         before = self._before

@@ -39,6 +39,8 @@ class MetricsReporter:
                 attempt=order.attempt,
                 values=values,
                 media=media,
+                fingerprint=row.fingerprint,
+                skips=row.skips,
                 seconds=timer.step_s,
                 pauses=timer.take_pauses(),
                 weights=weights,

@@ -5,12 +5,15 @@ import math
 from collections.abc import Callable
 
 from orchestrator.batching import StepBatch
+from orchestrator.checkpoint.tensors import local
 from orchestrator.comm.attempt import Attempt
+from orchestrator.errors import RunError
 from orchestrator.layouts.interface import Passes
 from orchestrator.model.determinism import Determinism
 from orchestrator.protocol.messages import Caveat
 from orchestrator.runs.records import Row
 from orchestrator.runs.rows import StepRow
+from orchestrator.runs.skips import Skip, count_skips
 from orchestrator.trainer.step_calls import StepCalls
 from orchestrator.trainer.step_ranks import AttemptRanks, ranks_for_own_step
 from orchestrator.trainer.train_step import TrainStep
@@ -35,10 +38,15 @@ class StepRunner:
         state.runner.adapter.begin_step(step_batch)
         state.is_changing = False
         with contextlib.ExitStack() as until_end:
-            calls = self._take(step_batch, until_end)
+            calls = (self._take if step_batch.micro_batches else self._empty_step)(step_batch, until_end)
+            if calls.guard.skip:
+                self._refuse_non_finite_weights(calls.number)
             # No rank waits for a peer from here on, so the last update and the count stay together.
             state.advance(
-                step=calls.number, position=calls.position, loss_scale=calls.loss_scale.after_step()
+                step=calls.number,
+                position=calls.position,
+                loss_scale=calls.loss_scale.after_step(),
+                guard=calls.guard.after_step(),
             )
             state.runner.after_step(calls.number)
         self._worker.snapshots.check_round_trip()
@@ -67,6 +75,36 @@ class StepRunner:
             step.run(self._state.runner.hooks["train_step"])
         return step
 
+    def _empty_step(self, step_batch: StepBatch, until_end: contextlib.ExitStack) -> StepCalls:
+        """A step without samples runs no pass. It still counts, for the schedule and for `after_step`."""
+        step = StepCalls(self._state, step_batch, AttemptRanks(self.passes, self._attempt), until_end)
+        self.before_update()
+        self._state.is_changing = True
+        step.update()
+        return step
+
+    def _refuse_non_finite_weights(self, step: int) -> None:
+        """Skipping cannot mend such weights, and going on would save them over the good checkpoints."""
+        parameters = self._state.runner.parameters.items()
+        names = [name for name, each in parameters if each.requires_grad and local(each).isnan().any()]
+        if self._state.job.parallel.splits_model:
+            names = [name for own in self._attempt.group.gather(names[:1]) for name in own]
+        if names:
+            raise RunError(
+                f"At step {step}, {names[0]} holds NaN, so skipping the update does not help. Resume from an "
+                "earlier checkpoint, with a lower LR."
+            )
+
+    def _skips(self, step_batch: StepBatch, calls: StepCalls) -> tuple[Skip, ...]:
+        step = calls.number
+        skips = [
+            Skip(step=step, reason="bad_sample", sample=name, detail=error)
+            for name, error in step_batch.left_out
+        ]
+        if not step_batch.micro_batches and step in self._state.job.skipped_steps:
+            skips.append(Skip(step=step, reason="skip_steps", detail="the job's skip_steps names it"))
+        return (*skips, calls.guard.skip) if calls.guard.skip else tuple(skips)
+
     def _row(self, step_batch: StepBatch, calls: StepCalls) -> StepRow:
         state = self._state
         values: Row = {
@@ -84,4 +122,6 @@ class StepRunner:
             values |= stream.metrics()
         if state.batcher.wants_norms:
             values["noise_scale"] = state.progress.position.noise_scale
-        return StepRow(values | calls.metrics)
+        if skips := self._skips(step_batch, calls):
+            values |= count_skips(skips)
+        return StepRow(values | calls.metrics, fingerprint=str(calls.fingerprint), skips=skips)

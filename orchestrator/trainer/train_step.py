@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from orchestrator.batching import MicroBatchSpec, StepBatch
+from orchestrator.checkpoint.tensors import local
 from orchestrator.comm.attempt import Attempt
 from orchestrator.comm.norm import gradient_norm
 from orchestrator.comm.transfer import describe_contents, transfer
@@ -109,10 +110,13 @@ class TrainStep(StepCalls):
             while True:
                 passes, scale = self._ranks.passes, self.loss_scale.factor()
                 work = partial(whole.differentiate, passes, loss, _name(loss), first.call, scale)
-                if self._has_overflowed(self._norm(self._determinism.run(work, work))):
+                row_gradients = self._determinism.run(work, work)
+                self._note_loss(whole.non_finite)
+                if self._has_overflowed(self._norm(row_gradients)):
                     continue
                 self._ranks.attempt.fire_due_faults("backward", self.number)
                 result = self._sum_gradients(second)
+                self._note_loss(whole.non_finite)
                 whole.add_direct_gradients()
                 norm = self._norm(each.grad for each in self._runner.parameters.values())
                 if not self._has_overflowed(norm):
@@ -193,10 +197,24 @@ class TrainStep(StepCalls):
 
     def _keep_named(self, result: GradientResult, means: Row, name: str) -> torch.Tensor:
         """Logs the loss under its function's name too, and returns it."""
+        self._judge(result, name)
+        if self.guard.skip:
+            self._hide_gradients()
         is_usable = name.isidentifier() and name not in BUILT_IN_METRICS
         self._keep(result, {**means, name: means["loss"]} if is_usable and name not in means else means)
         mean = means["loss"]
         return torch.tensor(math.nan if mean is None else mean, dtype=torch.float64)
+
+    def _hide_gradients(self) -> None:
+        """Keeps a refused gradient from the weights, also if the recipe steps them without `update`."""
+        for parameter in self._runner.parameters.values():
+            if parameter.grad is not None:
+                local(parameter.grad).zero_()
+        for optimizer in self.optimizers:
+            # torch's optimizers leave a parameter alone if it has no gradient. A wrapper may have no hooks.
+            with contextlib.suppress(AttributeError):
+                hook = optimizer.register_step_pre_hook(lambda *_: self._runner.drop_gradients())
+                self._until_end.enter_context(hook)
 
     def _to_clip(self, optimizers: Sequence[Optimizer]) -> tuple[Iterable[nn.Parameter], torch.Tensor]:
         """Measures the norm again, since the recipe may have changed the gradients."""

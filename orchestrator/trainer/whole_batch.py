@@ -4,7 +4,6 @@ First every micro-batch is encoded, and its activations are dropped. Every rank 
 with respect to the rows. Last, each micro-batch is encoded again, and its rows' gradients go back through it.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +11,11 @@ import torch
 from torch import nn
 
 from orchestrator.batching import MicroBatchSpec, StepBatch
+from orchestrator.batching.batcher import MicroBatch
 from orchestrator.data.nested import map_tensors, tensors_in
 from orchestrator.data.rows import join_rows
-from orchestrator.errors import RunError
 from orchestrator.layouts.interface import Passes
-from orchestrator.model.losses import NON_FINITE_HINT, LossValues, name_samples, read_loss, refuse_detached
+from orchestrator.model.losses import LossValues, find_non_finite_loss, read_loss, refuse_detached
 from orchestrator.model.runner import ModelRunner
 from orchestrator.model.seeding import seed_generators
 from orchestrator.recipe import Loss
@@ -58,9 +57,9 @@ class WholeBatchLoss:
             with runner.autocast():
                 mean, values = read_loss(loss(runner.wrapped, encoded), len(self._samples), name)
             self.values = values.fetched()
-            if not values.weight:
+            if not values.weight or self.non_finite:
                 return None
-            self._refuse_unusable(mean, step)
+            refuse_detached(mean, step, "")
             return mean.float() * loss_scale
 
         try:
@@ -82,11 +81,10 @@ class WholeBatchLoss:
         of_rows = [each for part in self._row_gradients for each in part if each is not None]
         return [*of_rows, *self._direct_gradients.values()]
 
-    def _refuse_unusable(self, mean: torch.Tensor, step: int) -> None:
-        if not math.isfinite(value := self.values.values["loss"]):
-            samples = name_samples(self._samples)
-            raise RunError(f"The loss is {value} at step {step}, on {samples}. {NON_FINITE_HINT}")
-        refuse_detached(mean, step, "")
+    @property
+    def non_finite(self) -> tuple[float, MicroBatch] | None:
+        """The loss and its samples, if it is not finite. It then has no gradient."""
+        return find_non_finite_loss([self.values], [tuple(self._samples)])
 
     def encode_again(
         self, encode: Callable[[Any, Any], Any], model: Any, batch: Any, spec: MicroBatchSpec

@@ -9,6 +9,7 @@ from orchestrator.planning.arithmetic import arithmetic_of
 from orchestrator.protocol.client import ControlClient
 from orchestrator.protocol.messages import Prepare
 from orchestrator.store import Store
+from orchestrator.trainer.audit import AuditedPasses
 from orchestrator.trainer.reporter import MetricsReporter
 from orchestrator.trainer.saver import Saver
 from orchestrator.trainer.snapshot import Snapshotter
@@ -51,4 +52,6 @@ class WorkerState:
     def passes(self, attempt: Attempt) -> Passes:
         self.step_log.share_again()
         attempt.group.piggyback = self.step_log
-        return self.layout.passes(self.train_state.runner, self.loader, self.train_state.batcher, attempt)
+        runner = self.train_state.runner
+        passes = self.layout.passes(runner, self.loader, self.train_state.batcher, attempt)
+        return AuditedPasses(passes, runner, attempt) if runner.job.guard.audit else passes

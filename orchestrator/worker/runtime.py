@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from orchestrator.batching import micro_batch_setting
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import InputError, RunError, WrongResult
 from orchestrator.model.user_code import UserCode
 from orchestrator.protocol.client import ControlClient
 from orchestrator.protocol.messages import Build, Failed
@@ -28,6 +28,12 @@ def describe_error(error: BaseException, job: Job) -> Failed:
         return Failed(kind="input", summary=str(error), setting=error.setting)
     if isinstance(error, RunError):
         return Failed(kind="fatal", summary=str(error))
+    if isinstance(error, WrongResult):
+        hint = (
+            "If other ranks are outvoted too, suspect the recipe: it may depend on the rank, or not be "
+            "deterministic."
+        )
+        return Failed(kind="exception", summary="an audit outvoted it.", hint=hint, got_wrong=str(error))
     if isinstance(error, bdb.BdbQuit):
         return Failed(kind="fatal", summary="The debugger was told to quit.")
     report = traceback.TracebackException.from_exception(error)

@@ -109,7 +109,7 @@ class FakeBackend:
         self.slots = 8
         self.reserved = 0  # How many of the slots other jobs are using.
         self.heals = True
-        self.draining = frozenset()
+        self.draining = self.avoided = frozenset()
         self.failure = None
         self.start_error = None  # While this is set, workers end before they connect.
         self.held = set()  # The workers that were started, and neither killed nor released.
@@ -118,7 +118,10 @@ class FakeBackend:
         self.demand = None  # What this job has in the queue.
 
     def capacity(self):
-        return Capacity(self.slots, "It is fake.", draining=self.draining, failure=self.failure)
+        return Capacity(self.slots, "It is fake.", {}, self.draining, self.avoided, self.failure)
+
+    def avoid(self, node):
+        self.avoided |= {node}
 
     def allotment(self, demand):
         self.demand = demand

@@ -7,6 +7,7 @@ from orchestrator.api.live_updates import Batch, Subject, Tail
 from orchestrator.api.lookup import Place
 from orchestrator.checkpoint.catalog import Checkpoint
 from orchestrator.runs.records import LogLine, Row, Status
+from orchestrator.runs.skips import Skip
 from orchestrator.runs.summary import RunSummary
 from orchestrator.spec import Overrides
 
@@ -35,6 +36,9 @@ class RunClient(Protocol):
 
     def metrics(self, run: Place, storage: Place) -> list[Row]:
         """Returns one row for each step of the run's lineage, with the step's evaluation merged into it."""
+
+    def skips(self, run: Place, storage: Place) -> list[Skip]:
+        """Returns what the steps of the run's lineage have left out, in order."""
 
     def logs(self, run: Place, storage: Place, rank: int | None, tail: int | None) -> Iterator[LogLine]:
         """Returns the ranks' output and the controller's events so far, in order of time.

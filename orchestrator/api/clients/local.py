@@ -20,6 +20,7 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.lock import describe_lock
 from orchestrator.runs.nearby import nearby_runs
 from orchestrator.runs.records import LogLine, Request, Row, Status
+from orchestrator.runs.skips import Skip
 from orchestrator.runs.summary import RunSummary, summarize
 from orchestrator.spec import Overrides
 from orchestrator.store import open_store, with_retries
@@ -53,6 +54,9 @@ class LocalClient:
 
     def metrics(self, run: Place, storage: Place) -> list[Row]:
         return find_single_run(run, storage)[0].metrics()
+
+    def skips(self, run: Place, storage: Place) -> list[Skip]:
+        return find_single_run(run, storage)[0].skips()
 
     def logs(self, run: Place, storage: Place, rank: int | None, tail: int | None) -> Iterator[LogLine]:
         folder = find_run(run, storage)[0]

@@ -11,6 +11,7 @@ from orchestrator.checkpoint.catalog import Checkpoint
 from orchestrator.cluster.jobs import connect_to_jobs_server
 from orchestrator.reporting.terminal import warn
 from orchestrator.runs.records import Event, LogLine, Row, Status
+from orchestrator.runs.skips import Skip
 from orchestrator.runs.summary import RunSummary
 from orchestrator.spec import Overrides
 
@@ -44,6 +45,9 @@ class RayJobsClient:
 
     def metrics(self, run: Place, storage: Place) -> list[Row]:
         return list(self._call("metrics", run, storage))
+
+    def skips(self, run: Place, storage: Place) -> list[Skip]:
+        return list(map(Skip.model_validate, self._call("skips", run, storage)))
 
     def logs(self, run: Place, storage: Place, rank: int | None, tail: int | None) -> Iterator[LogLine]:
         return map(LogLine.model_validate, self._call("logs", run, storage, rank=rank, tail=tail))

@@ -63,7 +63,7 @@ def _sections(runs: Sequence[RunData]) -> Iterator[Content]:
     for run_data in runs:
         yield tag("h2.run", run_data.badge)
         yield tag("div.pairs", tables.changes(run_data), tables.checkpoints(run_data))
-        yield tables.events(run_data), placement(run_data)
+        yield tables.skips(run_data), tables.events(run_data), placement(run_data)
 
 
 def _policy(scripts: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from orchestrator.reporting.page.series import Series, by_metric
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.media import MediaFile
 from orchestrator.runs.records import Event, Launch, Pace, Status
+from orchestrator.runs.skips import Skip
 
 # Red is kept for failures.
 COLOURS = ("#2f7de1", "#e8890c", "#14a37f", "#a463e0", "#d55fa5", "#1fa9c4", "#9a8a1c", "#7c8798")
@@ -23,6 +24,7 @@ class RunData:
     status: Status
     metrics: dict[str, Series]
     media: list[tuple[int, MediaFile]]  # Each text and image that the recipe logged, after its step.
+    skips: list[Skip]
     folder: RunFolder
     paces: list[Pace]
     periods: list[OwnerPeriod]
@@ -52,6 +54,7 @@ def read_run_data(folders: Sequence[RunFolder]) -> Iterator[RunData]:
             status=periods[-1].status,
             metrics=by_metric(row.values for row in steps),
             media=[(row.step, file) for row in steps for file in row.media],
+            skips=[skip for row in steps for skip in row.skips],
             folder=folder,
             paces=folder.paces(),
             periods=periods,

@@ -55,11 +55,16 @@ def checkpoints(run_data: RunData) -> Html:
     )
 
 
+def skips(run_data: RunData) -> Html | None:
+    rows = [[f"{skip.step:,}", skip.subject, skip.reason, skip.detail] for skip in run_data.skips]
+    return panel("Skipped", _latest(("Step", "What", "Reason", "Detail"), rows)) if rows else None
+
+
 def events(run_data: RunData) -> Html:
     rows = [
         [_time(event.time), tag(f"span.{event.level}", event.kind), _event_text(event)]
         for event in run_data.events
-        if event.kind not in ("checkpoint", "attempt ended")
+        if event.kind not in ("checkpoint", "attempt ended", "skip")
     ]
     return panel(
         "Events", _latest(("UTC", "Kind", "What happened"), rows) if rows else tag("p.faint", "None.")
