@@ -34,4 +34,4 @@ class Interrupted(KeyboardInterrupt):
 
 
 class WrongResult(Exception):
-    """An audit has found that this rank computed wrongly. The message says what. It never reaches a caller."""
+    """An audit has outvoted this rank. The message says what it got wrong. It never reaches a caller."""

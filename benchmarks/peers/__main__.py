@@ -22,6 +22,9 @@ _MODULES = {
     "kills": "recovery",
     "storm": "recovery",
     "sharded_kills": "copies",
+    "spare_cores": "guarding",
+    "fingerprints": "guarding",
+    "audits": "guarding",
     "commands": "starting",
     # This runs while the present process is still small, since a child's peak memory starts at its parent's.
     "growth": "growth",

@@ -9,7 +9,7 @@ from table import compare
 
 _RANKS = 2
 _WORK = Work()
-_KILL_EVERY_S = 15
+KILL_EVERY_S = 15
 _SYSTEMS = {"orchestrator": ours(), "Ray Train": script("with_ray_train.py"), "torchrun": torchrun()}
 
 
@@ -79,7 +79,7 @@ def storm(repeats: int) -> None:
             start, first = time.time(), run.furthest
             for n in range(turns):
                 killer.kill(n % _RANKS)
-                run.wait_until(start + (n + 1) * _KILL_EVERY_S)
-        rates[system] = [(run.furthest - first) / (turns * _KILL_EVERY_S)]
+                run.wait_until(start + (n + 1) * KILL_EVERY_S)
+        rates[system] = [(run.furthest - first) / (turns * KILL_EVERY_S)]
     for peer in ("Ray Train", "torchrun"):
         compare("Steps a second with a kill every 15 s", "/s", rates["orchestrator"], peer, rates[peer])

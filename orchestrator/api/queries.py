@@ -79,6 +79,7 @@ def metrics(
     run: Place,
     *,
     skips: Literal[True],
+    follow: bool = ...,
     storage: Place = ...,
     address: str | None = ...,
     cluster: Place | None = ...,

@@ -23,7 +23,9 @@ class Capacity:
 
     def without(self, nodes: Collection[str]) -> "Capacity":
         rest = {node: ranks for node, ranks in self.nodes.items() if node not in nodes}
-        return replace(self, ranks=sum(rest.values()), nodes=rest, avoided=frozenset(self.nodes.keys() - rest))
+        return replace(
+            self, ranks=sum(rest.values()), nodes=rest, avoided=frozenset(self.nodes.keys() - rest)
+        )
 
 
 class Backend(Protocol):

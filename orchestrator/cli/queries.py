@@ -61,7 +61,7 @@ def metrics(reply: Reply, is_csv: bool, skips: bool, follow: bool, **arguments: 
     if is_csv and reply.is_json:
         raise InputError("--csv and --json are two forms of the same output. Leave one out.")
     if skips:
-        skipped = orchestrator.metrics(skips=True, **arguments | {"follow": follow})
+        skipped = orchestrator.metrics(skips=True, follow=follow, **arguments)
         lines = view.skips_as_csv(skipped) if is_csv else list(map(str, skipped)) or ["Nothing was skipped."]
         reply.give({"skips": skipped}, lines)
         return

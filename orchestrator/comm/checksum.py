@@ -10,7 +10,7 @@ _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Checksum:
-    """Adds up each tensor's bits as integers, on its own device. Any single wrong element changes that sum."""
+    """Adds up each tensor's bits as integers, on its device. Any single wrong element changes that sum."""
 
     def __init__(self) -> None:
         self._sums: dict[str, torch.Tensor] = {}

@@ -33,6 +33,7 @@ class Worker:
     holds_state: bool = False  # Whether it holds the training state or a part of it, for others to heal from.
     copies_at: Address | None = None  # Where it serves its copies of the state, if the layout has any.
     is_preempted: bool = False  # It got a signal or its node is draining, so its process is about to end.
+    is_outvoted: bool = False  # An audit has found that it computes wrongly.
     only_saves: bool = False  # After a failure it takes no more steps, but its state may yet be saved.
     stalled_at: float | None = None  # When it was found stalled, and asked for its stack.
     stopping_since: float | None = None  # When it was told to exit.

@@ -93,12 +93,13 @@ class WorkerGroup:
             self.backend.start(config)
 
     def stop_worker(self, worker: Worker) -> None:
-        """Tells a worker to exit, or kills it if it has nothing to finish or is preempted."""
+        """Tells a worker to exit, or kills it if it has nothing to finish or must not be used again."""
         if worker.number not in self._workers or worker.stopping_since is not None:
             return
         # A worker that is not ready has nothing to finish. A preempted process must not go back to Ray's
-        # pool, where its end would kill the next task too.
-        if worker.hello is None or (self.backend.has_processes and (worker.is_preempted or not worker.ready)):
+        # pool, where its end would kill the next task too. Nor must one that computes wrongly.
+        must_be_killed = worker.is_preempted or worker.is_outvoted or not worker.ready
+        if worker.hello is None or (self.backend.has_processes and must_be_killed):
             self._remove(worker, kill=True)
         else:
             worker.stopping_since = self.now
@@ -176,8 +177,9 @@ class WorkerGroup:
                 self._remove(worker, kill=not is_stopping)
                 return None if is_stopping else Lost(how="its process ended", vanished=True)
             case Failed():
+                worker.is_outvoted |= message.got_wrong is not None
                 if not message.stays_to_save:
-                    self._remove(worker, kill=False)
+                    self._remove(worker, kill=worker.is_outvoted and self.backend.has_processes)
                 return None if is_stopping else self._output.redact(message)
             case StepMetrics() if (message.media or message.skips) and not is_stopping:
                 return self._output.redact_logged_texts(message)

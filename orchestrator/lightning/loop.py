@@ -33,6 +33,7 @@ class FitLoop(Adapter):
         self.trainer, self._place = trainer, trainer.place
         self._packed_effects: list[str] = []  # Those of the present step, until they are applied.
         self._loss = torch.tensor(torch.nan)
+        self._is_skipped = False
         self._told: set[str] = set()
 
     @property
@@ -63,7 +64,7 @@ class FitLoop(Adapter):
         trainer, place = self.trainer, self._place
         if self.automatic:
             self.automatic.own_effects.clear()
-        self._loss = torch.tensor(torch.nan)  # A step that is skipped has no loss.
+        self._is_skipped = False
         is_first_try = not place.has_begun_step
         if is_first_try:
             seed_generators(trainer.job.seed, "begin", trainer.context.step)
@@ -95,6 +96,12 @@ class FitLoop(Adapter):
         if self.automatic:
             self._packed_effects = self.automatic.share(gather)
 
+    def skip_step(self) -> None:
+        """Keeps the step's loss, which may be NaN, from any state that the module builds from it."""
+        self._is_skipped = True
+        if self.automatic:
+            self._packed_effects = []
+
     def after_step(self) -> None:
         trainer, place, state = self.trainer, self._place, self.state
         outputs = _Outputs(loss=self._apply_effects())
@@ -102,7 +109,8 @@ class FitLoop(Adapter):
         self._step_schedulers("step", on_plateau=False)
         if place.is_last_batch:
             self._step_schedulers("epoch", on_plateau=False)
-        self._call("on_train_batch_end", outputs, _Unavailable("the batch"), place.batch_idx)
+        if not self._is_skipped:
+            self._call("on_train_batch_end", outputs, _Unavailable("the batch"), place.batch_idx)
         self._tally(trainer.take_entries())
         self._report(state.step_log, "step")
         state.step_log.entries = {}

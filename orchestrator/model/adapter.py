@@ -38,6 +38,9 @@ class Adapter:
         `gather` takes a JSON value, and returns every rank's.
         """
 
+    def skip_step(self) -> None:
+        """Runs on every rank before the recipe's `after_step`, if the step has skipped an update."""
+
     def begin_split(self, split: str, *, predicts: bool) -> None:
         """Runs on every rank inside the recipe's `evaluating`, in eval mode, before a split's passes."""
 

@@ -95,6 +95,8 @@ def merge_rows(recorded: Iterable[MetricsRow]) -> list[StepRow]:
         for place in reversed(range(len(steps))):
             if (earlier := steps[place]).step == row.step:
                 media = {file.name: file for file in (*earlier.media, *row.media)}
-                steps[place] = replace(earlier, values=earlier.values | row.values, media=tuple(media.values()))
+                steps[place] = replace(
+                    earlier, values=earlier.values | row.values, media=tuple(media.values())
+                )
                 break
     return steps

@@ -26,7 +26,9 @@ from orchestrator.trainer.audit_verdict import (
 )
 
 _Sum = Callable[[StepBatch], GradientResult]
-_NOT_DETERMINISTIC = "the recipe is not deterministic, since a micro-batch gives other bits when it runs again"
+_NOT_DETERMINISTIC = (
+    "the recipe is not deterministic, since a micro-batch gives other bits when it runs again"
+)
 
 
 class AuditedPasses:

@@ -41,6 +41,8 @@ class StepRunner:
             calls = (self._take if step_batch.micro_batches else self._empty_step)(step_batch, until_end)
             if calls.guard.skip:
                 self._refuse_non_finite_weights(calls.number)
+            if calls.guard.skip or not step_batch.micro_batches:
+                state.runner.adapter.skip_step()
             # No rank waits for a peer from here on, so the last update and the count stay together.
             state.advance(
                 step=calls.number,
@@ -84,7 +86,7 @@ class StepRunner:
         return step
 
     def _refuse_non_finite_weights(self, step: int) -> None:
-        """Skipping cannot mend such weights, and going on would save them over the good checkpoints."""
+        """Skipping cannot mend such weights, so the run fails now, and not only at its next save."""
         parameters = self._state.runner.parameters.items()
         names = [name for name, each in parameters if each.requires_grad and local(each).isnan().any()]
         if self._state.job.parallel.splits_model:

@@ -171,4 +171,4 @@ def test_a_checkpoint_is_safetensors_and_json(unbroken):
     tensors = load_file(folder / "rank-0.safetensors")
     assert torch.equal(tensors["model/0.weight"], unbroken.weights()["0.weight"])
     assert tensors["optimizers/0/state/0.weight/exp_avg"].shape == (16, 6)
-    assert (folder / "manifest.json").read_text().startswith('{"format": 2,')
+    assert (folder / "manifest.json").read_text().startswith('{"format": 3,')

@@ -56,7 +56,7 @@ def test_it_goes_on_as_it_did(run, stored, expected):
 
 def test_a_newer_format_is_refused_by_name(run):
     claim = run.path / "owners/000001/claim.json"
-    claim.write_text(json.dumps(json.loads(claim.read_text()) | {"format": 3, "more": 1}))
+    claim.write_text(json.dumps(json.loads(claim.read_text()) | {"format": 4, "more": 1}))
 
-    with pytest.raises(orchestrator.InputError, match="is in run format 3, and this version reads up to 2"):
+    with pytest.raises(orchestrator.InputError, match="is in run format 4, and this version reads up to 3"):
         orchestrator.resume(run.path)

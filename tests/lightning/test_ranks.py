@@ -42,3 +42,15 @@ def test_automatic_optimization_runs_on_a_split_model_and_resumes_on_one_rank(jo
     torch.testing.assert_close(run.weights(), reference.weights())
     assert run.metrics == [pytest.approx(row, rel=1e-4) for row in reference.metrics]
     assert {"error_epoch", "eval/val_error"} <= run.metrics[-1].keys()
+
+
+@pytest.mark.parametrize("style", ["Classifier", "Gan"])
+def test_audits_and_skipped_steps_change_no_bit_on_more_ranks(job_for, style):
+    run = job_for(
+        style, noisy=True, ranks=2, resources=ONE_CORE_FOR_ALL, guard={"audit": 1}, skip_steps=[1, 4]
+    )
+    run.run(Fault(action="stop", step=3)).resume()
+
+    assert_same_bits(run, job_for(style, "alone", noisy=True, skip_steps=[1, 4]).run(in_process=True))
+    assert [row["step"] for row in run.metrics if row["loss"] is None] == [1, 4]
+    assert (run.status.restarts, run.status.caveats) == (0, ())

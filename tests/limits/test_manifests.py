@@ -99,9 +99,9 @@ def test_it_cannot_point_to_any_other_file(store, name):
 
 
 def test_a_newer_format_is_refused_by_name(store):
-    put(store, {"format": 3})
+    put(store, {"format": 4})
 
-    with pytest.raises(InputError, match="in format 3, and this version reads up to 2"):
+    with pytest.raises(InputError, match="in format 4, and this version reads up to 3"):
         read_manifest(store, SAVE)
 
 

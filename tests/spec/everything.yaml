@@ -14,6 +14,8 @@ optimizer: {kind: adamw, weight_decay: 0.01, clip_norm: 1.0}
 schedule: {kind: cosine, initial_lr: 1e-3, min_lr: 1e-5, warmup_steps: 20}
 precision: bf16
 compile: true
+guard: {bad_samples: 20, non_finite: skip, spike: 10, audit: 0.01}
+skip_steps: [7, 20-30]
 exact: true
 init_from:
   source: hf://distilbert/distilgpt2

@@ -265,3 +265,17 @@ def test_a_ray_data_dataset_gives_each_row_once_across_a_stop(workspace):
 
     assert [row["id"] for row in run.metrics] == [11.5, 35.5, 53.5] * 2
     assert not run.status.caveats
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_address")
+@pytest.mark.parametrize(
+    "settings",
+    [MIXED | {"data": MIXED["data"] | {"workers": 1}}, RECORDS | {"recipe": "streamed.py:TwoPasses"}],
+)
+def test_audits_and_skipped_steps_change_no_bit(workspace, settings):
+    run = workspace.job(ranks=3, guard={"audit": 0.5}, skip_steps="4-5", **settings)
+    run.run(Fault(action="kill", step=7, phase="reduce", rank=1))
+
+    assert_same_bits(run, workspace.run_in_process(skip_steps="4-5", **settings))
+    assert (run.events("audit"), run.status.caveats) == ([], ())

@@ -44,3 +44,11 @@ class Saving(Work):
                 time.sleep(0.005)
             note(rank, step, "durable")
         return super().loss(model, batch)
+
+
+class Waiting(Work):
+    """Sleeps through most of each micro-batch, as a rank does while its GPU computes."""
+
+    def loss(self, model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+        time.sleep(0.05)
+        return super().loss(model, batch)
