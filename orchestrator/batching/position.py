@@ -54,6 +54,8 @@ class Position(Value):
     adaptation: Adaptation | None = None
     stream: StreamPosition | None = Field(None, exclude_if=lambda value: value is None)
     """The lanes' cursors, if the data has no length."""
+    bad_samples: tuple[str, ...] = Field((), exclude_if=lambda value: not value)
+    """The names of the distinct samples that `guard.bad_samples` has left out so far."""
 
     @property
     def at_epoch_start(self) -> bool:

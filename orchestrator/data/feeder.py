@@ -33,6 +33,25 @@ class BatchFeeder:
         self._slots = slots
         self._kept_step: StepBatch | None = None
         self._kept: list[tuple[MicroBatchSlot, MicroBatchSpec, Any]] = []
+        self._preloaded: list[tuple[MicroBatchSpec, Any]] = []
+
+    def preload(self, step_batch: StepBatch, steps_done: int) -> Iterator[tuple[MicroBatchSpec, Exception]]:
+        """Loads this rank's batches into host memory, and yields those that fail.
+
+        Each batch then serves the next use of its micro-batch, which may be another call of this method.
+        """
+        self._kept_step, self._kept = None, []
+        specs = self._specs(step_batch, steps_done)
+        found = list(map(self._take_preloaded, specs))
+        missing = [spec for spec, each in zip(specs, found, strict=True) if each is None]
+        self._preloaded = list(filter(None, found))
+        for index, spec in enumerate(missing):
+            try:
+                batch = self._loader.load_early(spec, partial(self._forecast, step_batch, missing[index:]))
+            except Exception as error:
+                yield spec, error
+            else:
+                self._preloaded.append((spec, batch))
 
     def keep(self, step_batch: StepBatch, steps_done: int) -> None:
         """Loads this rank's batches now, for a step that goes over them more than once."""
@@ -55,9 +74,19 @@ class BatchFeeder:
         for index, slot in enumerate(self._slots(len(step_batch.micro_batches))):
             forecast = partial(self._forecast, step_batch, specs[index:])
             self._timer.switch("data")
-            batch = self._loader.load(specs[index], forecast)
+            if self._preloaded and (preloaded := self._take_preloaded(specs[index])):
+                batch = self._loader.to_device(preloaded[1])
+            else:
+                batch = self._loader.load(specs[index], forecast)
             self._timer.switch("compute")
             yield slot, specs[index], batch
+
+    def _take_preloaded(self, spec: MicroBatchSpec) -> tuple[MicroBatchSpec, Any] | None:
+        for index, (other, _) in enumerate(self._preloaded):
+            # Equal indices would not do, since each weighted draw of a sample is augmented anew.
+            if other.indices is spec.indices and other == spec:
+                return self._preloaded.pop(index)
+        return None
 
     def _specs(self, step_batch: StepBatch, steps_done: int) -> list[MicroBatchSpec]:
         slots = self._slots(len(step_batch.micro_batches))

@@ -30,6 +30,13 @@ class _LengthRequest(NamedTuple):
     indices: list[int]
 
 
+class _TrialRequest(NamedTuple):
+    spec: MicroBatchSpec
+
+
+_Request = MicroBatchSpec | _LengthRequest | _TrialRequest
+
+
 class IndexedData:
     def __init__(self, built: BuiltRecipe, splits: int, monitor: RankMonitor) -> None:
         self._built, self._splits, self._monitor = built, splits, monitor
@@ -70,6 +77,14 @@ class IndexedData:
         if caveat:
             self._monitor.caveat(caveat)
         return batch
+
+    def try_samples(self, spec: MicroBatchSpec) -> list[str | None]:
+        """Returns why each sample cannot be loaded, or None if it can. Any other error is raised."""
+        if not self._workers:
+            with one_thread():
+                return self._reader.try_samples(spec, self._monitor.progress)
+        failures: list[str | None] = self._submit(_TrialRequest(spec)).result(self._monitor.progress)
+        return failures
 
     def close(self) -> None:
         processes, self._processes, self._forecast = self._processes, None, iter(())
@@ -125,14 +140,16 @@ class IndexedData:
             if not self._has_loaded:
                 self.close()
 
-    def _submit(self, request: MicroBatchSpec | _LengthRequest) -> Reply:
+    def _submit(self, request: _Request) -> Reply:
         self._processes = self._processes or LoaderProcesses(self._workers, self._answer)
         return self._processes.submit(request)
 
-    def _answer(self, request: MicroBatchSpec | _LengthRequest, on_progress: Callable[[], None]) -> Any:
+    def _answer(self, request: _Request, on_progress: Callable[[], None]) -> Any:
         """Answers a request. This runs in a loader process."""
         if isinstance(request, MicroBatchSpec):
             return self._reader.read(request)
+        if isinstance(request, _TrialRequest):
+            return self._reader.try_samples(request.spec, on_progress)
         self._built.recipe.context.step = request.step
         lengths = []
         for index in request.indices:

@@ -52,8 +52,22 @@ class Loader:
 
     def load(self, spec: MicroBatchSpec, forecast: Forecast) -> Any:
         """Returns the micro-batch's batch, on the rank's device."""
-        batch, device = self._kind(spec.split).load(spec, forecast), self._built.device
+        return self.to_device(self._kind(spec.split).load(spec, forecast))
+
+    def load_early(self, spec: MicroBatchSpec, forecast: Forecast) -> Any:
+        """Returns the batch on the CPU. It counts as progress, since no pass follows it yet."""
+        batch = self._kind(spec.split).load(spec, forecast)
+        self._monitor.progress()
+        return batch
+
+    def to_device(self, batch: Any) -> Any:
+        device = self._built.device
         return batch if device.type == "cpu" else move(batch, device)
+
+    def indexed(self, split: str) -> IndexedData | None:
+        """Returns the split's reader if the split is a dataset with a length."""
+        kind = self._kind(split)
+        return kind if isinstance(kind, IndexedData) else None
 
     def close(self) -> None:
         for kind in self._kinds.values():

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from orchestrator.batching.weighted import DrawnIndex
 from orchestrator.data.batched_reads import agrees_with_indexing, read_together
 from orchestrator.data.nested import clone_batch
 from orchestrator.data.own_generators import GeneratorTracker, describe_own_generator
+from orchestrator.data.sample_errors import GUARD_HINT, describe_failure, is_fault_of_sample
 from orchestrator.errors import InputError
 from orchestrator.model.builder import BuiltRecipe
 from orchestrator.model.hooks import overrides
@@ -41,7 +42,14 @@ class MicroBatchReader:
         self._reads_together: dict[str, bool] = {}
 
     def length(self, split: str, epoch: int, index: int) -> int:
-        sample = self._sample(split, epoch, index)
+        """A bad sample that the guard will leave out of its step has the length 0."""
+        try:
+            sample = self._sample(split, epoch, index)
+        except Exception as error:
+            is_guarded = split == "train" and self._built.job.guard.bad_samples
+            if is_guarded and is_fault_of_sample(error) and self._try_sample(split, epoch, index):
+                return 0
+            raise
         with _explaining_default_hook(
             self._built.recipe, "sample_length", f"measure sample {index}", "sample_length(sample)"
         ):
@@ -59,6 +67,27 @@ class MicroBatchReader:
             return Loaded(batch)
         self._watched[split] = _WATCHED_MICRO_BATCHES
         return Loaded(batch, describe_own_generator(name))
+
+    def try_samples(self, spec: MicroBatchSpec, on_progress: Callable[[], None]) -> list[str | None]:
+        """Returns why each sample cannot be loaded, or None if it can. Any other error is raised."""
+        context, failures = self._built.recipe.context, []
+        step, context.step = context.step, spec.step
+        try:
+            for index in spec.indices:
+                failures.append(self._try_sample(spec.split, spec.epoch, index))
+                on_progress()
+        finally:
+            context.step = step
+        return failures
+
+    def _try_sample(self, split: str, epoch: int, index: int) -> str | None:
+        try:
+            self._sample(split, epoch, index)
+        except Exception as error:
+            if not is_fault_of_sample(error):
+                raise
+            return describe_failure(error)
+        return None
 
     def _batch(self, spec: MicroBatchSpec) -> Any:
         job, recipe = self._built.job, self._built.recipe
@@ -100,6 +129,8 @@ class MicroBatchReader:
             return self._built.datasets[split][int(index)]
         except Exception as error:
             error.add_note(f'That was in sample {index} of dataset("{split}").')
+            if split == "train" and not self._built.job.guard.bad_samples and is_fault_of_sample(error):
+                error.add_note(GUARD_HINT)
             raise
 
 

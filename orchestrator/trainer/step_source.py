@@ -4,17 +4,24 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.batching import StepBatch
+from orchestrator.batching.bad_samples import counted
 from orchestrator.checkpoint.manifest import Progress
 from orchestrator.comm.attempt import Attempt
 from orchestrator.data.interface import Share
+from orchestrator.data.sample_guard import SampleGuard
 from orchestrator.layouts.interface import Passes
+from orchestrator.spec import DynamicBatching
 from orchestrator.trainer.worker_state import WorkerState
 
 
 class StepSource:
     def __init__(self, worker: WorkerState, passes: Passes, attempt: Attempt) -> None:
         self._passes, self._attempt = passes, attempt
-        self._skipped_steps = worker.train_state.job.skipped_steps
+        self._job = job = worker.train_state.job
+        self._skipped_steps = job.skipped_steps
+        # A stream needs no such guard, since it leaves its bad records out while a step is drawn.
+        data = worker.loader.indexed("train") if job.guard.bad_samples else None
+        self._guard = SampleGuard(data, passes.feeder, self._gather) if data else None
         self._steps = worker.loader.steps(
             worker.train_state.batcher, Share(self._own_micro_batches, self._gather)
         )
@@ -24,10 +31,16 @@ class StepSource:
 
         A step that is to be skipped has no micro-batches.
         """
-        step_batch = self._steps.next_batch(progress.position)
+        job, step_batch = self._job, self._steps.next_batch(progress.position)
+        if self._guard and isinstance(job.batching, DynamicBatching):
+            self._guard.check_agreement(step_batch, progress.step)
+        if job.epochs and step_batch.epoch >= job.epochs:  # The run ends without this step.
+            return step_batch
         if progress.step + 1 in self._skipped_steps:
-            return replace(step_batch, micro_batches=())
-        return step_batch
+            step_batch = replace(step_batch, micro_batches=())
+        elif self._guard:
+            step_batch = self._guard.leave_out_bad(step_batch, progress.step)
+        return counted(step_batch, job.guard.bad_samples)
 
     def _own_micro_batches(self, count: int) -> list[int]:
         return [slot.number for slot in self._passes.slots(count)]

@@ -148,13 +148,11 @@ class Engine:
         steps = []
         for parts in zip(*(future.result() for future in futures), strict=True):
             step = parts[0][0]
-            assert all(each.after == step.after for each, _ in parts)
+            assert all((each.after, each.left_out) == (step.after, step.left_out) for each, _ in parts)
             by_number = ChainMap(*(own_batches for _, own_batches in parts))
             batches = [by_number[number] for number in range(len(step.micro_batches))]
             samples = [sample for batch in batches for sample in (batch if type(batch) is list else [batch])]
-            steps.append(
-                SimpleNamespace(epoch=step.epoch, micro_batches=batches, samples=samples, after=step.after)
-            )
+            steps.append(SimpleNamespace(**vars(step) | {"micro_batches": batches, "samples": samples}))
             self.position = Position.model_validate_json(step.after.model_dump_json())
         return steps
 

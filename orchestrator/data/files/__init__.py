@@ -4,6 +4,7 @@ Nothing here imports torch, and pyarrow is imported only when a file needs it.
 """
 
 from orchestrator.data.files.data_file import DataFile
+from orchestrator.data.files.formats.interface import BadRecord
 from orchestrator.data.files.listing import add_checksums, check_files, checksum_of, list_again, list_files
 from orchestrator.data.files.ranged_file import PIECE_BYTES
 from orchestrator.data.files.records import (
@@ -11,11 +12,13 @@ from orchestrator.data.files.records import (
     cut_points,
     least_range_bytes,
     locate_record,
+    name_record,
     read_records,
 )
 
 __all__ = [
     "PIECE_BYTES",
+    "BadRecord",
     "DataFile",
     "add_checksums",
     "can_split",
@@ -26,5 +29,6 @@ __all__ = [
     "list_again",
     "list_files",
     "locate_record",
+    "name_record",
     "read_records",
 ]

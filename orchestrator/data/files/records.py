@@ -1,11 +1,12 @@
 """Reads the records that belong to a range of a file's bytes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.data.files.data_file import DataFile
 from orchestrator.data.files.formats import format_of
-from orchestrator.data.files.formats.interface import Reader
+from orchestrator.data.files.formats.interface import BadRecord, Reader
 from orchestrator.data.files.ranged_file import PIECE_BYTES
 
 
@@ -33,7 +34,8 @@ def read_records(
     skip: int = 0,
     piece_bytes: int = PIECE_BYTES,
     on_wait: Callable[[], None] = lambda: None,
-) -> Iterator[tuple[int, dict[str, Any]]]:
+    yields_bad_records: bool = False,
+) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
     """Yields the records that belong to the bytes from `start` up to `stop`, each after its number.
 
     The range's first record has the number 0, and those below `skip` are left out. Ranges that tile a file
@@ -41,10 +43,13 @@ def read_records(
     in the caller's thread, several times a second while the store keeps the reader waiting. The file is
     fetched in pieces of `piece_bytes`, and two of them are held at a time.
 
-    Raises `InputError` for a bad record or a file that changed, and `Unreachable` after a long outage.
+    Raises `InputError` for a bad record or a file that changed, and `Unreachable` after a long outage. With
+    `yields_bad_records`, a record after which the reader can go on is yielded as a `BadRecord` instead.
     """
     if start < min(stop, file.size) and (start == 0 or can_split(file)):
-        yield from enumerate(_reader(file, start, stop, on_wait, piece_bytes).records(columns, skip), skip)
+        reader = _reader(file, start, stop, on_wait, piece_bytes)
+        reader = replace(reader, yields_bad_records=yields_bad_records)
+        yield from enumerate(reader.records(columns, skip), skip)
 
 
 def locate_record(
@@ -52,6 +57,15 @@ def locate_record(
 ) -> str:
     """Says where a record of `read_records` lies, as in "a.jsonl, line 17". It may read the file again."""
     return f"{file.path}, {_reader(file, start, stop, on_wait).locate(number)}"
+
+
+def name_record(
+    file: DataFile, start: int, stop: int, number: int, record: dict[str, Any] | BadRecord
+) -> str:
+    """Names a record of `read_records`. Unlike `locate_record`, it reads no records."""
+    if isinstance(record, BadRecord):
+        return f"{file.path}, {record.place}"
+    return f"{file.path}, {_reader(file, start, stop, lambda: None).name(number, record)}"
 
 
 def _reader(

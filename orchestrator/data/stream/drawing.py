@@ -6,9 +6,11 @@ round fills its places from the other lanes. No sample passes between ranks.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
+from orchestrator.batching import BadSample
 from orchestrator.batching.mixture import places_by_lane, places_by_source, quotas
 from orchestrator.batching.stream_position import LANE_START, SourcePosition, StreamPosition
 from orchestrator.data.monitor import RankMonitor
@@ -52,6 +54,16 @@ class DrawnSample(NamedTuple):
 class Draw(NamedTuple):
     samples: list[DrawnSample]  # They are fewer than were asked for only at the end of an epoch.
     after: StreamPosition
+    left_out: tuple[BadSample, ...]
+
+
+class _Taken(NamedTuple):
+    """What all ranks learn of a take."""
+
+    samples: int
+    cursor: str
+    tokens: int
+    left_out: list[list[str]]  # The name and the error of each bad record.
 
 
 class Drawer:
@@ -99,10 +111,11 @@ class Drawer:
         """Draws a step of `size` samples. Each place must be among the `own_places` of some rank."""
         positions, tokens = dict(position.sources), position.tokens
         drawn: dict[int, DrawnSample] = {}
+        left_out: dict[str, list[BadSample]] = defaultdict(list)
         unfilled = places_by_source(quotas(positions, size), f"sources {self._seed} {position.steps}")
-        while takes := self._next_round(unfilled, positions, size, position.steps):
+        while takes := self._next_round(unfilled, positions, size, position.steps, left_out):
             unfilled, moves = {}, defaultdict(list)
-            for (take, places), (count, cursor, taken_tokens) in zip(
+            for (take, places), (count, cursor, taken_tokens, bad) in zip(
                 takes, self._exchange(takes, own_places), strict=True
             ):
                 name, lane = take.request.source, take.request.lane
@@ -111,14 +124,20 @@ class Drawer:
                     unfilled.setdefault(name, []).extend(places[count:])
                 moves[name].append((lane, count, cursor if count == len(places) else None))
                 tokens += taken_tokens
+                left_out[name] += starmap(BadSample, bad)
             positions |= {name: positions[name].after(each) for name, each in moves.items()}
         after = position.model_copy(
             update={"sources": positions, "steps": position.steps + 1, "tokens": tokens}
         )
-        return Draw([drawn[place] for place in sorted(drawn)], after)
+        return Draw([drawn[place] for place in sorted(drawn)], after, tuple(chain(*left_out.values())))
 
     def _next_round(
-        self, unfilled: Mapping[str, list[int]], positions: dict[str, SourcePosition], size: int, step: int
+        self,
+        unfilled: Mapping[str, list[int]],
+        positions: dict[str, SourcePosition],
+        size: int,
+        step: int,
+        left_out: Mapping[str, Sequence[BadSample]],
     ) -> list[tuple[Take, list[int]]]:
         """Deals the unfilled places to the lanes that have not run out. A mixture's sources start again."""
         takes = []
@@ -126,7 +145,7 @@ class Drawer:
             source, at = self._sources[name], positions[name]
             if all(cursor is None for cursor in at.cursors):
                 if not at.offset:
-                    raise empty_error(source.label)
+                    raise empty_error(source.label, left_out.get(name, ()))
                 if not self._is_mixture:
                     continue
                 at = positions[name] = at.next_epoch()
@@ -136,22 +155,19 @@ class Drawer:
                 takes.append((Take(self._reader, request), own))
         return takes
 
-    def _exchange(
-        self, takes: list[tuple[Take, list[int]]], own_places: Container[int]
-    ) -> list[tuple[int, str, int]]:
-        """Returns each take's number of samples, its lane's new cursor, and its number of tokens."""
+    def _exchange(self, takes: list[tuple[Take, list[int]]], own_places: Container[int]) -> list[_Taken]:
         own = {n: take for n, (take, places) in enumerate(takes) if any(p in own_places for p in places)}
         answers = self._reader.read([take.request for take in own.values()])
         for take, answer in zip(own.values(), answers, strict=True):
             take.answer = answer
-        report = [
-            (number, read.check, len(read.samples), read.cursor, sum(map(count_tokens, read.samples)))
-            for number, read in zip(own, answers, strict=True)
-        ]
-        results: dict[int, tuple[str, tuple[int, str, int]]] = {}
+        report = [(number, read.check, _taken(read)) for number, read in zip(own, answers, strict=True)]
+        results: dict[int, tuple[str, _Taken]] = {}
         for reported in self._gather(report):
-            for number, check, count, cursor, tokens in reported:
-                if results.setdefault(number, (check, (count, cursor, tokens)))[0] != check:
+            for number, check, values in reported:
+                first_check, first = results.setdefault(number, (check, taken := _Taken(*values)))
+                if first.left_out != taken.left_out:
+                    _refuse_other_bad_records(first, taken)
+                if first_check != check:
                     label = self._sources[takes[number][0].request.source].label
                     self._monitor.caveat(
                         f"{label} gives other samples on one rank than on another, so some are repeated or "
@@ -160,7 +176,29 @@ class Drawer:
         return [results[number][1] for number in range(len(takes))]
 
 
-def empty_error(label: str) -> InputError:
+def _taken(read: Read) -> _Taken:
+    left_out = [[each.name, each.error] for each in read.left_out]
+    return _Taken(len(read.samples), read.cursor, sum(map(count_tokens, read.samples)), left_out)
+
+
+def _refuse_other_bad_records(one: _Taken, other: _Taken) -> None:
+    """The errors' texts may differ, as when they name a folder of the node."""
+    names = [{name for name, _ in taken.left_out} for taken in (one, other)]
+    for name, error in (*one.left_out, *other.left_out):
+        if name in names[0] ^ names[1]:
+            raise RunError(
+                f"{name} fails on one rank and not on another, so guard.bad_samples does not apply: {error}\n"
+                "Give every node the same files and packages, and resume."
+            )
+
+
+def empty_error(label: str, left_out: Sequence[BadSample] = ()) -> InputError:
+    if left_out:
+        return InputError(
+            f"There is no sample in {label}, once its bad records are left out. The first is "
+            f"{left_out[0].name}: {left_out[0].error}",
+            setting="recipe",
+        )
     return InputError(
         f"There is no sample in {label}. Check its files and filters, and that it has enough tokens for any "
         "pack(). An iterator must be made anew each time that dataset() is called.",

@@ -27,7 +27,10 @@ _WAIT_MARK_S = 0.5  # A process that waits for the store renews its mark sooner 
 
 def _as_read(request: Request, items: Sequence[Item]) -> Read:
     cursor = items[-1].cursor if items else request.cursor
-    return Read([item.sample for item in items], [item.origin for item in items], cursor, check=cursor)
+    left_out = [bad for item in items for bad in item.left_out]
+    if items and items[-1].is_end:
+        items = items[:-1]
+    return Read([item.sample for item in items], [item.origin for item in items], cursor, cursor, left_out)
 
 
 class DirectReader:
@@ -180,7 +183,7 @@ class PrefetchingReader:
         except Exception as error:
             failure = Failure.of(error)
         caveats, monitor.caveats = monitor.caveats, []
-        return _Answer(items, len(items) < request.samples, failure, caveats)
+        return _Answer(items, len(items) < request.samples or items[-1].is_end, failure, caveats)
 
 
 class _ProcessMonitor:

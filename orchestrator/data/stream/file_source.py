@@ -38,7 +38,10 @@ class _PinnedBlocks(Blocks):
 
 
 class FileSource:
-    """With `in_order`, it has one lane, which gives the records as they lie in the files."""
+    """With `in_order`, it has one lane, which gives the records as they lie in the files.
+
+    `bad_samples` is the run's limit on records that are left out. With 0, a bad record is an error.
+    """
 
     def __init__(
         self,
@@ -49,9 +52,10 @@ class FileSource:
         shuffle: bool,
         shuffle_buffer: int | None = None,
         in_order: bool = False,
+        bad_samples: int = 0,
     ) -> None:
         self.label, self.weight, self.identity = info.label, spec.weight, info.identity
-        self._spec, self._files = spec, info.files()
+        self._spec, self._files, self._bad_samples = spec, info.files(), bad_samples
         self._seed = seed, "record", f"{info.split} {info.first_name}"
         self._shuffle = shuffle and not in_order
         self._blocks = _PinnedBlocks(info)
@@ -109,14 +113,20 @@ class FileSource:
                 lane.windows.abandon()
             epoch, deal = request.epoch, self._deal(request.epoch)
             key = deal.key and f"{deal.key} lane {request.lane}"
-            lane = Lane(self._spec, (*self._seed, epoch), key, self._windows(deal, request.lane), monitor)
+            windows = self._windows(deal, request.lane)
+            lane = Lane(self._spec, (*self._seed, epoch), key, windows, monitor, self._bad_samples)
             self._open[request.lane] = epoch, lane
         return lane
 
     def _windows(self, deal: Deal, lane: int) -> WindowReader:
         weights = deal.sublane_weights[lane]
         total, piece_bytes = sum(weights.values()), max(PIECE_BYTES // len(weights), _MIN_PIECE_BYTES)
-        read = partial(read_records, columns=self._spec.columns, piece_bytes=piece_bytes)
+        read = partial(
+            read_records,
+            columns=self._spec.columns,
+            piece_bytes=piece_bytes,
+            yields_bad_records=bool(self._bad_samples),
+        )
         return WindowReader(
             [
                 Sublane(

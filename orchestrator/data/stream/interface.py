@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from orchestrator.batching import BadSample
 from orchestrator.batching.stream_position import Cursor
 
 
@@ -23,6 +24,8 @@ class Read(NamedTuple):
     origins: Sequence[object]  # Each one's `str` tells the user where its sample comes from.
     cursor: Cursor  # The lane's place after these samples.
     check: str = ""  # All ranks that make the same request should find the same value here.
+    # The bad records before and among these samples, and after them too if the lane has run out.
+    left_out: Sequence[BadSample] = ()
 
 
 class Source(Protocol):

@@ -126,6 +126,7 @@ class StreamData(_DrawnData):
                 shuffle=job.batching.shuffle,
                 shuffle_buffer=job.data.shuffle_buffer,
                 in_order=not trains,
+                bad_samples=job.guard.bad_samples if trains else 0,
             )
         if job.data.workers:
             return sources, PrefetchingReader(sources, self._monitor, job.data.workers)
@@ -141,6 +142,13 @@ class IterableData(_DrawnData):
     def describe(self, split: str, pinned: Sequence[SourceInfo]) -> SplitFacts:
         self.batcher(split)  # This refuses a kind of batching that cannot work.
         dataset = self._built.datasets[split]
+        if split == "train" and self._built.job.guard.bad_samples:
+            raise InputError(
+                f'guard.bad_samples is set, but dataset("train") returned a {type(dataset).__name__}, and an '
+                "iterator cannot go on after an error. Return a Stream or a dataset with a length, or catch "
+                "the error inside the iterable and remove the setting.",
+                setting="guard.bad_samples",
+            )
         info = IterableInfo(split=split, kind=type(dataset).__name__, has_state=has_state(dataset))
         return SplitFacts(streams=Streams(iterables=(info,)))
 

@@ -1,14 +1,19 @@
 """Makes one lane's samples: it shuffles each window of records, applies the transforms, and packs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
+from orchestrator.batching import BadSample
 from orchestrator.batching.permutation import permute
 from orchestrator.batching.stream_position import LANE_START, Cursor
+from orchestrator.data.files import BadRecord
+from orchestrator.data.sample_errors import GUARD_HINT, describe_failure, is_fault_of_sample
+from orchestrator.data.stream.bad_records import BadRecords
 from orchestrator.data.stream.definition import SourceSpec, Transform
 from orchestrator.data.stream.interface import Monitor
-from orchestrator.data.stream.packing import Packer
+from orchestrator.data.stream.packing import PackedSample, Packer
 from orchestrator.data.stream.samples import copy_sample
 from orchestrator.data.stream.sublane import Origin
 from orchestrator.data.stream.windows import FIRST_WINDOW, Window, WindowReader, WindowStart
@@ -23,6 +28,7 @@ several), the next output's tokens, and the outputs of the next packed sample. I
 is made for every sample.
 """
 _OutputPlace = tuple[WindowStart, int, int]
+_END: Place = ("end", 0, 0, 0, 0)  # No request starts here.
 
 
 def _place_of(cursor: Cursor) -> Place:
@@ -33,9 +39,16 @@ def _place_of(cursor: Cursor) -> Place:
 
 
 class Item(NamedTuple):
+    """A sample. If bad records follow a lane's last sample, one more item with no sample brings them."""
+
     sample: Any
-    origin: Origin  # A packed sample has the origin of the record with which it begins.
+    origin: Origin | None  # A packed sample has the origin of the record with which it begins.
     after: Place
+    left_out: tuple[BadSample, ...] = ()  # The bad records since the item before.
+
+    @property
+    def is_end(self) -> bool:
+        return self.after == _END
 
     @property
     def cursor(self) -> Cursor:
@@ -46,6 +59,7 @@ class Lane:
     """One lane in one epoch. What it keeps between two calls only saves time.
 
     `seed` starts the seed of every record, and `shuffle_key` is None if the records keep their order.
+    `bad_samples` is the run's limit on records that are left out.
     """
 
     def __init__(
@@ -55,7 +69,9 @@ class Lane:
         shuffle_key: str | None,
         windows: WindowReader,
         monitor: Monitor,
+        bad_samples: int = 0,
     ) -> None:
+        self._bad_samples = bad_samples
         self._spec, self._seed, self._shuffle_key = spec, seed, shuffle_key
         self.windows, self._monitor = windows, monitor
         self._window: Window | None = None  # Its records are in shuffled order.
@@ -79,14 +95,17 @@ class Lane:
         self._cursor = item.cursor if item else cursor
 
     def _samples(self, start: Place) -> Iterator[Item]:
+        bad = BadRecords(self._bad_samples)
         if self._spec.pack_length:
-            return self._packed(start, self._spec.pack_length)
-        return (Item(output, origin, after) for output, origin, _, after in self._outputs(start))
+            items = self._packed(start, self._spec.pack_length, bad)
+        else:
+            items = (Item(output, origin, after) for output, origin, _, after in self._outputs(start, bad))
+        return _with_left_out(items, bad) if self._bad_samples else items
 
-    def _packed(self, start: Place, length: int) -> Iterator[Item]:
+    def _packed(self, start: Place, length: int, bad: BadRecords) -> Iterator[Item]:
         """Yields the packed samples. The last tokens of the lane, too few for a sample, are left out."""
         packer, (token, skipped) = Packer(length), start[3:]
-        for output, origin, at, after in self._outputs(start):
+        for output, origin, at, after in self._outputs(start, bad):
             try:
                 tokens = packer.begin_record(output)
             except Exception as error:
@@ -103,17 +122,15 @@ class Lane:
                 if not self._spec.after_pack:
                     yield Item(packer.take(), first_origin, end)
                     continue
-                try:
-                    sample = packer.take().tensors()
-                    samples = self._apply(self._spec.after_pack, sample, first_origin, *first[2:])
-                except Exception as error:
-                    _blame(error, first_origin)
+                if skipped:  # The bad records within this packed sample came with its first output.
+                    bad.take()
+                samples = self._apply_after_pack(packer.take(), first_origin, first[2:], bad)
                 for done, sample in enumerate(samples[skipped:], skipped + 1):
                     yield Item(sample, first_origin, end if done == len(samples) else (*first, done))
                 skipped = 0
             token = 0
 
-    def _outputs(self, start: Place) -> Iterator[tuple[Any, Origin, _OutputPlace, Place]]:
+    def _outputs(self, start: Place, bad: BadRecords) -> Iterator[tuple[Any, Origin, _OutputPlace, Place]]:
         """Yields what the transforms before `pack` give, each with where it is and the place after it."""
         following: WindowStart | None = start[0]
         first, skipped = start[1:3]
@@ -124,10 +141,7 @@ class Lane:
                 if used == halfway and window.following:
                     self.windows.read_ahead(window.following)
                 origin, record = window.records[used]
-                try:
-                    outputs = self._apply(self._spec.before_pack, record, origin)
-                except Exception as error:
-                    _blame(error, origin)
+                outputs = self._apply_before_pack(record, origin, bad)
                 if not outputs:  # A filter may pass nothing for a long time.
                     self._monitor.progress()
                 for number in range(skipped, len(outputs)):
@@ -150,6 +164,43 @@ class Lane:
             self._window = window
         return self._window
 
+    def _apply_before_pack(
+        self, record: dict[str, Any] | BadRecord, origin: Origin, bad: BadRecords
+    ) -> list[Any]:
+        if isinstance(record, BadRecord):
+            bad.add(BadSample(origin.name(record), record.problem))
+            return []
+        try:
+            return self._apply(self._spec.before_pack, record, origin)
+        except Exception as error:
+            again = partial(self._apply, self._spec.before_pack, record, origin)
+            failure = self._confirm(error, again, origin)
+        bad.add(BadSample(origin.name(record), failure))
+        return []
+
+    def _apply_after_pack(
+        self, sample: PackedSample, origin: Origin, within: tuple[int, int], bad: BadRecords
+    ) -> list[Any]:
+        def apply() -> list[Any]:
+            return self._apply(self._spec.after_pack, sample.tensors(), origin, *within)
+
+        try:
+            return apply()
+        except Exception as error:
+            failure = self._confirm(error, apply, origin)
+        part = f" of part {within[0] + 1}" if within[0] else ""
+        bad.add(BadSample(f"{origin.name({})}, the packed sample from token {within[1] + 1}{part}", failure))
+        self._monitor.progress()
+        return []
+
+    def _confirm(self, error: Exception, again: Callable[[], object], origin: Origin) -> str:
+        """Describes the error if its record is to be left out, and raises it otherwise."""
+        if not is_fault_of_sample(error):
+            _blame(error, origin)
+        if not (self._bad_samples and _fails(again)):
+            _blame(error, origin, suggests_guard=not self._bad_samples)
+        return describe_failure(error)
+
     def _apply(self, transforms: Sequence[Transform], value: Any, origin: Origin, *within: int) -> list[Any]:
         """Runs transforms on a record or, if `within` says where in the record it begins, a packed sample."""
         if not transforms:
@@ -159,6 +210,21 @@ class Lane:
         for transform in transforms:
             values = [output for each in values for output in _run(transform, each)]
         return values
+
+
+def _with_left_out(items: Iterator[Item], bad: BadRecords) -> Iterator[Item]:
+    for item in items:
+        yield item._replace(left_out=left_out) if (left_out := bad.take()) else item
+    if left_out := bad.take():
+        yield Item(None, None, _END, left_out)
+
+
+def _fails(work: Callable[[], object]) -> bool:
+    try:
+        work()
+    except Exception as error:
+        return is_fault_of_sample(error)
+    return False
 
 
 def _run(transform: Transform, value: Any) -> Sequence[Any]:
@@ -174,9 +240,11 @@ def _run(transform: Transform, value: Any) -> Sequence[Any]:
     return [result] if transform.kind == "map" else list(result)
 
 
-def _blame(error: Exception, origin: Origin) -> NoReturn:
+def _blame(error: Exception, origin: Origin, *, suggests_guard: bool = False) -> NoReturn:
     """Raises the error again, with the file and the row of the record that caused it."""
     if isinstance(error, InputError):
         raise InputError(f"{origin.locate()}: {error}", setting=error.setting) from None
     error.add_note(f"That was in {origin.locate()}.")
+    if suggests_guard:
+        error.add_note(GUARD_HINT)
     raise error

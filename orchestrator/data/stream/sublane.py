@@ -6,10 +6,10 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from orchestrator.batching.blocks import Block, SourceFile
-from orchestrator.data.files import DataFile, locate_record
+from orchestrator.data.files import BadRecord, DataFile, locate_record, name_record
 from orchestrator.errors import InputError
 
-_Record = dict[str, Any]
+_Record = dict[str, Any] | BadRecord
 
 
 class Origin(NamedTuple):
@@ -22,6 +22,10 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         within = f" from byte {self.block.start:,}" if self.block.start else ""
         return f"{self.file.path} (record {self.number + 1}{within})"
+
+    def name(self, record: _Record) -> str:
+        """Names the record that lies here, in the same way in every epoch and on every rank."""
+        return name_record(self.file, self.block.start, self.block.stop, self.number, record)
 
     def locate(self) -> str:
         """Names the line or row in the whole file, which may take another reading of it."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
+from orchestrator.data.files import BadRecord
 from orchestrator.data.stream.interface import Monitor
 from orchestrator.data.stream.sublane import Origin, PartStart, Sublane
 
@@ -22,7 +23,7 @@ FIRST_WINDOW: WindowStart = ""
 
 class Window(NamedTuple):
     start: WindowStart  # It has the parts' lengths.
-    records: list[tuple[Origin, dict[str, Any]]]
+    records: list[tuple[Origin, dict[str, Any] | BadRecord]]
     following: WindowStart | None  # It is None at the lane's end.
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from orchestrator.data.files.formats.interface import LONGEST_LINE_BYTES, Reader, Record, lacking
+from orchestrator.data.files.formats.interface import LONGEST_LINE_BYTES, BadRecord, Reader, Record, lacking
 
 _SAMPLE_ROWS = 100
 # A leading zero marks a code, such as 007, which would not survive as a number.
@@ -17,54 +17,69 @@ _DECIMAL = re.compile(r"\s*[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-
 
 
 class CsvReader(Reader):
-    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record]:
+    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record | BadRecord]:
         rows = self._rows()
         line, names = next(rows, (0, []))
+        if isinstance(names, BadRecord):
+            raise self._bad(names.place, names.problem)
         if not (header := [name.strip() for name in names]):
             return
         if complaint := lacking(columns, header) or _repeated(columns or header, header):
             raise self._bad(f"line {line}", complaint)
         sample = list(itertools.islice(rows, _SAMPLE_ROWS))
         places = {name: header.index(name) for name in (header if columns is None else columns)}
-        whole = [row for _, row in sample if len(row) == len(header)]
+        whole = [row for _, row in sample if isinstance(row, list) and len(row) == len(header)]
         parsers = [(name, at, _parser_for([row[at] for row in whole])) for name, at in places.items()]
         for line, row in itertools.islice(itertools.chain(sample, rows), skip, None):
-            if len(row) != len(header):
-                raise self._bad(
+            if isinstance(row, BadRecord):
+                yield row
+            elif len(row) != len(header):
+                yield self._bad_record(
                     f"line {line}",
                     f"it has {len(row)} cells, and the header has {len(header)}. The file's first line must "
                     "name the columns, and a cell that holds the separator must be in double quotes.",
                 )
-            yield {name: parse(row[at]) for name, at, parse in parsers}
+            else:
+                yield {name: parse(row[at]) for name, at, parse in parsers}
 
     def locate(self, number: int) -> str:
         return f"line {next(itertools.islice(self._rows(), number + 1, None))[0]}"
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+    def _rows(self) -> Iterator[tuple[int, list[str] | BadRecord]]:
         """Yields each row that is not blank, after the number of its first line."""
         # pyarrow's parser is not used, because it cannot say on which line a row lies.
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE_BYTES))
         with self._open(0, self.stop) as stream:
-            lines = self._lines(stream)
+            problems: list[BadRecord] = []  # Those of the row that is being read.
+            lines = self._lines(stream, problems.append)
             first, header = next(((at, text) for at, text in enumerate(lines, 1) if text.strip()), (1, ""))
             separator, line = max(",;\t", key=header.count), first
             rows = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True)
-            try:
-                for row in rows:
-                    if any(map(str.strip, row)):
-                        yield line, row
-                    line = first + rows.line_num
-            except csv.Error as error:
-                remedy = 'A quoted cell must end in a quote, and a quote within it is written "".'
-                raise self._bad(f"line {line}", f"{error}. {remedy}") from None
+            while True:
+                try:
+                    if (row := next(rows, None)) is None:
+                        return
+                except csv.Error as error:
+                    remedy = 'A quoted cell must end in a quote, and a quote within it is written "".'
+                    # An open quote may have taken in any number of rows.
+                    if first + rows.line_num > line + 1:
+                        raise self._bad(f"line {line}", f"{error}. {remedy}") from None
+                    problems.append(self._bad_record(f"line {line}", f"{error}. {remedy}"))
+                if problems:
+                    yield line, problems[0]
+                    problems.clear()
+                elif row and any(map(str.strip, row)):
+                    yield line, row
+                line = first + rows.line_num
 
-    def _lines(self, stream: io.BufferedReader) -> Iterator[str]:
+    def _lines(self, stream: io.BufferedReader, on_problem: Callable[[BadRecord], None]) -> Iterator[str]:
         # Latin-1 keeps each byte as it is, so that the lines are split first and a bad one can be named.
         for number, line in enumerate(io.TextIOWrapper(stream, "latin-1", newline=""), 1):
             try:
                 yield line.encode("latin-1").removeprefix(codecs.BOM_UTF8 if number == 1 else b"").decode()
             except UnicodeDecodeError as error:
-                raise self._bad(f"line {number}", f"{error}. Save the file as UTF-8.") from None
+                on_problem(self._bad_record(f"line {number}", f"{error}. Save the file as UTF-8."))
+                yield line  # Its quotes still say where the row ends.
 
 
 def _repeated(columns: Sequence[str], header: list[str]) -> str | None:

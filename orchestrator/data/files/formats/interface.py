@@ -20,6 +20,14 @@ _BUFFER_BYTES = 2**16
 
 
 @dataclass(frozen=True)
+class BadRecord:
+    """Takes the place of a record that cannot be parsed, so that the records after it keep their numbers."""
+
+    place: str
+    problem: str
+
+
+@dataclass(frozen=True)
 class Reader(abc.ABC):
     """Reads one range of a file. The range is not empty, and is the whole file if that cannot be split."""
 
@@ -29,14 +37,19 @@ class Reader(abc.ABC):
     compression: str | None
     on_wait: Callable[[], None]
     piece_bytes: int
+    yields_bad_records: bool = False  # If False, a record that cannot be parsed is an error.
 
     @abc.abstractmethod
-    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record]:
+    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record | BadRecord]:
         """Yields the range's records after the first `skip`, with only those columns if any are given."""
 
     @abc.abstractmethod
     def locate(self, number: int) -> str:
         """Says where the range's record of that number lies in the file, as a user would count."""
+
+    def name(self, number: int, record: Record) -> str:
+        """Is like `locate`, but reads no records, and so may count from the start of the range."""
+        return f"record {number + 1} from byte {self.start}" if self.start else f"record {number + 1}"
 
     def cut_points(self) -> list[int] | None:
         """Returns the offsets at which the file's groups of records begin, if its format has such groups."""
@@ -73,6 +86,13 @@ class Reader(abc.ABC):
             f"{self.file.path} is damaged, cut short or not a {kind} file ({why}). Copy or write it again. "
             f"{repair_advice(self.file.path)}"
         )
+
+    def _bad_record(self, place: str, problem: str) -> BadRecord:
+        """Is for a problem of one record, after which the reader can go on."""
+        if not self.yields_bad_records:
+            hint = "To leave out such records in training, set guard.bad_samples."
+            raise self._bad(place, f"{problem} {hint}") from None
+        return BadRecord(place, problem)
 
     def _bad(self, place: str, problem: str) -> InputError:
         return InputError(f"{self.file.path}, {place}: {problem} {repair_advice(self.file.path)}")

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 
-from orchestrator.data.files.formats.interface import LONGEST_LINE_BYTES, Reader, Record, lacking
+from orchestrator.data.files.formats.interface import LONGEST_LINE_BYTES, BadRecord, Reader, Record, lacking
 
 # A line's number takes a read of all that lies before it, which an error is not worth beyond this size.
 COUNTED_BYTES = 2**30
@@ -14,18 +14,21 @@ _REMEDY = "Each line must be one JSON object, in UTF-8."
 
 
 class JsonLinesReader(Reader):
-    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record]:
+    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record | BadRecord]:
         for index, offset, line in itertools.islice(self._lines(), skip, None):
             try:
                 record = json.loads(line.decode())
             except (ValueError, RecursionError) as error:
                 problem = f"{_excerpt(line)} cannot be read ({_reason(error)}). {_REMEDY}"
-                raise self._bad(self._place(index, offset), problem) from None
+                yield self._bad_record(self._place(index, offset), problem)
+                continue
             if not isinstance(record, dict):
-                raise self._bad(self._place(index, offset), f"{_excerpt(line)} is not an object. {_REMEDY}")
-            if complaint := lacking(columns, record):
-                raise self._bad(self._place(index, offset), complaint)
-            yield record if columns is None else {name: record[name] for name in columns}
+                problem = f"{_excerpt(line)} is not an object. {_REMEDY}"
+                yield self._bad_record(self._place(index, offset), problem)
+            elif complaint := lacking(columns, record):
+                yield self._bad_record(self._place(index, offset), complaint)
+            else:
+                yield record if columns is None else {name: record[name] for name in columns}
 
     def locate(self, number: int) -> str:
         index, offset, _ = next(itertools.islice(self._lines(), number, None))
@@ -51,7 +54,7 @@ class JsonLinesReader(Reader):
     def _place(self, index: int, offset: int) -> str:
         if not self.start:
             return f"line {index + 1}"
-        if offset > COUNTED_BYTES:
+        if offset > COUNTED_BYTES or self.yields_bad_records:  # A run may leave out many lines in each epoch.
             return f"the line at byte {offset}"
         with self._open(0, offset) as stream:
             sizes = (min(2**20, offset - at) for at in range(0, offset, 2**20))

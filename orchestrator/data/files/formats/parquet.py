@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from orchestrator.data.files.data_file import DataFile
-from orchestrator.data.files.formats.interface import Reader, Record, lacking
+from orchestrator.data.files.formats.interface import BadRecord, Reader, Record, lacking
 from orchestrator.data.files.ranged_file import Span
 from orchestrator.errors import InputError
 from orchestrator.planning.sources import repair_advice
@@ -36,7 +36,7 @@ _footers: dict[DataFile, _Footer] = {}  # The most recently used is last.
 
 
 class ParquetReader(Reader):
-    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record]:
+    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record | BadRecord]:
         import pyarrow.parquet
 
         footer = self._footer()
@@ -72,6 +72,9 @@ class ParquetReader(Reader):
             number -= group.rows
         raise IndexError("The range has no such record.")
 
+    def name(self, number: int, record: Record) -> str:
+        return self.locate(number)
+
     def cut_points(self) -> list[int]:
         return sorted(group.offset for group in self._footer().groups) if self.file.size else []
 
@@ -87,13 +90,14 @@ class ParquetReader(Reader):
         with self._decoding(f"rows {group.first_row + 1} to {group.first_row + group.rows}: "):
             yield from parquet.iter_batches(rows, [group.number], columns, use_threads=False)
 
-    def _convert(self, batch: Any, first_row: int) -> Iterator[Record]:
+    def _convert(self, batch: Any, first_row: int) -> Iterator[Record | BadRecord]:
         """Yields the rows before a bad one too, so that what is read does not depend on the batches."""
         try:
             records = batch.to_pylist()
         except (ValueError, OverflowError) as error:
             if len(batch) == 1:
-                raise self._bad(f"row {first_row + 1}", f"a value cannot be read ({error}).") from None
+                yield self._bad_record(f"row {first_row + 1}", f"a value cannot be read ({error}).")
+                return
             records = (
                 r for at in range(len(batch)) for r in self._convert(batch.slice(at, 1), first_row + at)
             )

@@ -15,7 +15,7 @@ import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
-from orchestrator.data.files.formats.interface import Reader, Record, lacking
+from orchestrator.data.files.formats.interface import BadRecord, Reader, Record, lacking
 
 KEY = "__key__"
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
@@ -55,23 +55,12 @@ class _Header(tarfile.TarInfo):
 
 
 class WebDatasetReader(Reader):
-    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record]:
+    def records(self, columns: Sequence[str] | None, skip: int) -> Iterator[Record | BadRecord]:
         for number, members in itertools.islice(enumerate(self._samples()), skip, None):
-            place, record = self._place(number, members[0]), {KEY: members[0].key}
-            for _, field, data, _ in members:
-                if field in record or data is None:
-                    problem = (
-                        "comes twice" if data is not None else "is a link. Use tar -h --hard-dereference"
-                    )
-                    raise self._bad(place, f"its .{field} {problem}.")
-                is_wanted = columns is None or field in columns
-                try:
-                    record[field] = _DECODERS.get(field.rpartition(".")[2], bytes)(data) if is_wanted else ""
-                except ValueError as error:
-                    raise self._bad(place, f"its .{field} cannot be read ({error}).") from None
-            if complaint := lacking(columns, record):
-                raise self._bad(place, complaint)
-            yield record if columns is None else {name: record[name] for name in columns}
+            yield self._decode(self._place(number, members[0]), members, columns)
+
+    def name(self, number: int, record: Record) -> str:
+        return super().name(number, record) + (f" ({record[KEY]!r})" if KEY in record else "")
 
     def locate(self, number: int) -> str:
         return self._place(number, next(itertools.islice(self._samples(), number, None))[0])
@@ -84,6 +73,23 @@ class WebDatasetReader(Reader):
             return self.file.size
         record_bytes = (members[-1].offset + len(members[-1].data or b"")) // _SAMPLED_RECORDS
         return min(_RECORDS_PER_RANGE * (record_bytes + _LOOK_BACK_BYTES), self.file.size)
+
+    def _decode(
+        self, place: str, members: Sequence[_Member], columns: Sequence[str] | None
+    ) -> Record | BadRecord:
+        record = {KEY: members[0].key}
+        for _, field, data, _ in members:
+            if field in record or data is None:
+                problem = "comes twice" if data is not None else "is a link. Use tar -h --hard-dereference"
+                return self._bad_record(place, f"its .{field} {problem}.")
+            is_wanted = columns is None or field in columns
+            try:
+                record[field] = _DECODERS.get(field.rpartition(".")[2], bytes)(data) if is_wanted else ""
+            except ValueError as error:
+                return self._bad_record(place, f"its .{field} cannot be read ({error}).")
+        if complaint := lacking(columns, record):
+            return self._bad_record(place, complaint)
+        return record if columns is None else {name: record[name] for name in columns}
 
     def _place(self, number: int, first: _Member) -> str:
         if self.start:
