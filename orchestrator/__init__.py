@@ -7,11 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.api.diff import diff
     from orchestrator.api.drill import drill
     from orchestrator.api.inference import evaluate, export, predict
     from orchestrator.api.lifecycle import fork, resize, rm, stop
     from orchestrator.api.queries import checkpoints, logs, metrics, status
     from orchestrator.api.queries import list_runs as list  # noqa: F401
+    from orchestrator.api.replay import replay
     from orchestrator.api.report import report
     from orchestrator.api.scaffold import init, schema
     from orchestrator.api.submission import submit
@@ -44,6 +46,7 @@ __all__ = [
     "TensorSelection",
     "TrainingSchedulerBackend",
     "checkpoints",
+    "diff",
     "drill",
     "evaluate",
     "export",
@@ -54,6 +57,7 @@ __all__ = [
     "metrics",
     "plan",
     "predict",
+    "replay",
     "report",
     "resize",
     "resume",
@@ -68,8 +72,10 @@ __all__ = [
 ]
 
 _MODULES = {
+    "api.diff": ("diff",),
     "api.drill": ("drill",),
     "api.queries": ("checkpoints", "list", "logs", "metrics", "status"),
+    "api.replay": ("replay",),
     "api.report": ("report",),
     "api.scaffold": ("init", "schema"),
     "api.lifecycle": ("fork", "resize", "rm", "stop"),

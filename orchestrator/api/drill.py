@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import os
 import time
-import uuid
-from collections.abc import Iterator
 from functools import partial
 
 from orchestrator.api import launch_requests
 from orchestrator.api.job_source import JobSource, load_job_source
 from orchestrator.api.lookup import Place, located
+from orchestrator.api.scratch import scratch_place
 from orchestrator.checkpoint.catalog import history
 from orchestrator.cluster.connection import open_backend
 from orchestrator.control.drill import LEAST_STEPS, DrillResult, Outage, choose_faults, first_difference
@@ -25,7 +24,6 @@ from orchestrator.runs.records import Event, Status
 from orchestrator.slurm.variables import has_several_nodes
 from orchestrator.spec import Checkpointing, Job, Overrides, Ranks
 from orchestrator.store import open_store
-from orchestrator.store.scratch import scratch_folder
 
 _LONGEST_FREEZE_S = 5.0
 
@@ -52,7 +50,7 @@ def drill(
         request = launch_requests.to_start(file)
         if storage is None and has_several_nodes(os.environ):
             storage = file.folder  # Each node of a Slurm job has a temporary folder of its own.
-        scratch = stack.enter_context(_scratch(storage))
+        scratch = stack.enter_context(scratch_place("drill", storage))
         # Forked workers all hash strings alike. That would hide a recipe that depends on the order of a set,
         # which changes in a real resume.
         opened = open_backend(file.job, address, in_process=False, code=request.code, forks=False)
@@ -78,7 +76,7 @@ def drill(
         if drilled.faults:
             raise RunError(f"The drill proves nothing, since this never happened: {drilled.faults[0]}.")
         weights = untouched.weights or {}, drilled.weights or {}
-        difference = first_difference(weights, (runs[0].metrics(), runs[1].metrics()), drilled.fired)
+        difference = first_difference(weights, (runs[0].steps(), runs[1].steps()), drilled.fired)
     unresized = () if resize_to else (f"no resize was tried, since {why_not}",)
     return DrillResult(
         steps=steps,
@@ -87,32 +85,6 @@ def drill(
         difference=difference,
         notes=(*status.caveats, *unresized),
     )
-
-
-@contextlib.contextmanager
-def _scratch_at(url: str) -> Iterator[str]:
-    store, name = open_store(url), f"drill-{uuid.uuid4().hex[:8]}"
-    try:
-        yield f"{store.url}/{name}"
-    finally:
-        with contextlib.suppress(OSError):
-            for key in store.list(name):
-                store.delete(key)
-
-
-@contextlib.contextmanager
-def _scratch(storage: Place | None) -> Iterator[str]:
-    with contextlib.ExitStack() as stack:
-        if isinstance(storage, str) and "://" in storage:
-            place = stack.enter_context(_scratch_at(storage))
-        else:
-            try:
-                place = str(stack.enter_context(scratch_folder("drill", storage)))
-            except OSError as error:
-                raise InputError(
-                    f"No folder can be made in {storage}: {error.strerror}. Give another."
-                ) from None
-        yield place
 
 
 def _shortened(job: Job, steps: int, ranks: int) -> Job:

@@ -5,7 +5,7 @@ A command imports what it needs only when it runs, so that the others start quic
 
 import click
 
-from orchestrator.cli import inference, lifecycle, queries, report, training
+from orchestrator.cli import explaining, inference, lifecycle, queries, report, training
 
 main = click.Group(
     "orchestrator",
@@ -15,6 +15,7 @@ main = click.Group(
         *lifecycle.COMMANDS,
         *report.COMMANDS,
         *inference.COMMANDS,
+        *explaining.COMMANDS,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     help="""Trains PyTorch models on Ray. What a run learns does not depend on what happened to it.

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from pydantic import JsonValue
 
 from orchestrator.backends import Backend
 from orchestrator.batching import micro_batch_setting
-from orchestrator.checkpoint.selector import CheckpointSelector
+from orchestrator.checkpoint.manifest import Part, SaveId
 from orchestrator.control.launch_request import LaunchRequest
 from orchestrator.control.output import Output
 from orchestrator.control.recorder import describe_failure
@@ -19,6 +20,8 @@ from orchestrator.control.worker_group import WorkerGroup
 from orchestrator.errors import InputError, RunError
 from orchestrator.planning import Inventory, Plan, make_plan, program_of
 from orchestrator.protocol import messages as m
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.records import Platform
 from orchestrator.spec import Ranks, Resources
 
 _CONNECT_WAIT_S = 5.0
@@ -37,13 +40,28 @@ def probe(request: LaunchRequest, backend: Backend) -> Inventory:
         )
 
 
+class Selector(Protocol):
+    """Chooses the checkpoint that a task starts from, as `CheckpointSelector` does."""
+
+    run: RunFolder
+
+    def warn(self, text: str, /) -> None: ...
+
+    def renew(self) -> SaveId | None: ...
+
+    def reject(self, reason: str) -> None: ...
+
+
 @dataclass
 class CheckpointTaskRunner:
     request: LaunchRequest
-    selector: CheckpointSelector
+    selector: Selector
     backend: Backend
     output: Output
     result: JsonValue = None
+    ranks: int = 0
+    platform: Platform | None = None
+    parts: list[Part] = field(default_factory=list)  # What the ranks saved, if the task has them save.
     _plan: Plan | None = None
 
     def run(self, task: m.CheckpointTask) -> Generator[str, None, None]:
@@ -57,6 +75,7 @@ class CheckpointTaskRunner:
                 setting="resources",
             )
         build = request.build(self.selector.run, must_write=False)
+        build = build.model_copy(update={"copies_outputs": task.replay is not None})
         with contextlib.closing(WorkerGroup(self.backend, build, self.output)) as worker_group:
             worker_group.start_workers(ranks)
             finished, next_batch = 0, 0
@@ -76,7 +95,7 @@ class CheckpointTaskRunner:
                             "of the run, so that the code is taken as it is now."
                         )
                     case m.BuildResult():
-                        order = self._prepare(message, task)
+                        order, self.platform = self._prepare(message, task), message.platform
                         worker_group.pin(order.pins)
                         worker_group.send(worker, order)
                     case m.CheckpointUnreadable() if message.attempt == worker_group.attempt:
@@ -91,6 +110,10 @@ class CheckpointTaskRunner:
                             next_batch += 1
                         worker_group.recorded = next_batch
                         worker_group.server.acknowledge(next_batch, now=True)
+                    case m.SaveReport(part=Part() as part):
+                        self.parts.append(part)
+                    case m.SaveReport():
+                        raise RunError(f"A temporary checkpoint could not be saved: {message.error}.")
                     case m.Finished():
                         self.result, finished = message.result, finished + 1
                         if finished == len(worker_group.members):
@@ -136,6 +159,7 @@ class CheckpointTaskRunner:
             order_by_rank(worker_group.workers, job.parallel, len(worker_group.workers))
         )
         worker_group.assign_ranks()
+        self.ranks = len(worker_group.members)
         for worker in worker_group.members:
             order = m.RunCheckpointTask(
                 task=task,

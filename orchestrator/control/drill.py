@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 
 from orchestrator.protocol.faults import Fault, RankPhase
-from orchestrator.runs.records import Row
+from orchestrator.runs.rows import StepRow
 from orchestrator.value import Value
 
 LEAST_STEPS = 16  # Three steps for each of the five faults, and one before the first.
@@ -54,7 +54,7 @@ def choose_faults(seed: int, steps: int, ranks: int, resize_to: int | None) -> l
 
 
 def first_difference(
-    weights: tuple[Hashes, Hashes], rows: tuple[Sequence[Row], Sequence[Row]], fired: Sequence[Fault]
+    weights: tuple[Hashes, Hashes], rows: tuple[Sequence[StepRow], Sequence[StepRow]], fired: Sequence[Fault]
 ) -> Difference | None:
     def after(step: int) -> str | None:
         earlier = [f for f in fired if f.action != "wait_for_all_workers" and f.step + f.pauses <= step]
@@ -65,7 +65,9 @@ def first_difference(
             if weights[1].get(step, {}).get(name) != digest:
                 return Difference(step=step, tensor=name, after=after(step))
     for step, (one, other) in enumerate(zip(*rows, strict=True), start=1):
-        for name in one | other:
-            if one.get(name) != other.get(name):
+        for name in one.values | other.values:
+            if one.values.get(name) != other.values.get(name):
                 return Difference(step=step, metric=name, after=after(step))
+        if one.fingerprint != other.fingerprint:
+            return Difference(step=step, metric="the fingerprint", after=after(step))
     return None

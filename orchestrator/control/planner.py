@@ -121,6 +121,7 @@ class LaunchPlanner:
             hooks=built.inventory.hooks,
             train_length=built.inventory.train_length or 0,
             platform=built.platform,
+            versions=built.versions,
             branch=Branch(owner=checkpoint.owner, step=checkpoint.step) if checkpoint else None,
             placement=map_placement(plan, world_size),
         )

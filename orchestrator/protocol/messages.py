@@ -8,6 +8,7 @@ from orchestrator.checkpoint.manifest import Part, SaveId
 from orchestrator.planning import Inventory, Pins, RankPlan
 from orchestrator.process import ProcessId
 from orchestrator.protocol.faults import Fault
+from orchestrator.protocol.replay import ReplayTask
 from orchestrator.runs.code import Code
 from orchestrator.runs.media import MediaKind
 from orchestrator.runs.records import Claim, Platform, Row, Span
@@ -84,6 +85,7 @@ class Build(Message):
     rank: int = 0  # The recipe sees this rank and this world size until the first attempt.
     world_size: int = 1
     joins_late: bool = False  # Whether other workers have been training already.
+    copies_outputs: bool = False  # Whether `context.output_dir` is a copy, so that the run's stays as it is.
 
 
 class Prepare(Message):
@@ -127,16 +129,17 @@ class Donate(Message):
 
 
 class CheckpointTask(Value):
-    action: Literal["evaluate", "predict", "export"]
+    action: Literal["evaluate", "predict", "export", "replay"]
     split: str = "eval"
     directory: str | None = None
+    replay: ReplayTask | None = None
 
 
 class RunCheckpointTask(Message):
-    """Orders the worker to evaluate, predict with or export a checkpoint, as one rank of an attempt."""
+    """Orders the worker to carry out a task with a checkpoint, as one rank of an attempt."""
 
     task: CheckpointTask
-    checkpoint: SaveId
+    checkpoint: SaveId | None  # Only a replay may have none, and then starts from the first weights.
     attempt: int
     rank: int
     world_size: int
@@ -218,6 +221,7 @@ class BuildResult(Message):
     device_bytes: int
     caveats: tuple[str, ...]
     node_bytes: int | None = None  # The host memory of the worker's node.
+    versions: dict[str, str] = Field(default_factory=dict)
 
 
 class Ready(Message):

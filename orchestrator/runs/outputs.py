@@ -34,11 +34,16 @@ class OutputFolder(Protocol):
 
 
 def open_output_folder(
-    store: Store | None, timeout_s: float, on_progress: Callable[[], None]
+    store: Store | None, timeout_s: float, on_progress: Callable[[], None], *, is_copy: bool = False
 ) -> OutputFolder:
-    """`store` is that of the run, or None if there is no run. An outage is waited out for `timeout_s`."""
+    """`store` is that of the run, or None if there is no run. An outage is waited out for `timeout_s`.
+
+    With `is_copy`, nothing that the worker writes reaches the run.
+    """
     if store is None:
         return TemporaryFolder()
+    if is_copy:
+        return _Copy(store, timeout_s, on_progress)
     return _Mirror(store, timeout_s, on_progress) if store.is_remote else _InPlace(Path(store.url, _FOLDER))
 
 
@@ -141,6 +146,13 @@ class _Mirror(TemporaryFolder):
                 f"context.output_dir cannot be kept in step with {self._store.url}/{_FOLDER}: "
                 f"{error.strerror}. Fix that, then resume."
             ) from None
+
+
+class _Copy(_Mirror):
+    """A private copy of the files, whose changes are dropped."""
+
+    def upload(self) -> None:
+        pass
 
 
 def _versions(root: Path) -> dict[str, _Version]:

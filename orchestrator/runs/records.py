@@ -159,6 +159,7 @@ class Launch(Value):
     hooks: tuple[str, ...] = ()
     train_length: int = 0
     platform: Platform | None = None
+    versions: dict[str, str] = Field(default_factory=dict)  # Of Python, and of the imported packages.
     branch: Branch | None = None
     placement: PlacementMap | None = None
     parent_job: Job | None = None  # Only the launch that `fork` writes has it. That launch built nothing.

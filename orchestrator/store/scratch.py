@@ -18,10 +18,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-FolderKind = Literal["drill", "outputs", "profile", "ray", "relay", "upload"]
+FolderKind = Literal["drill", "outputs", "profile", "ray", "relay", "replay", "upload"]
 
 _OWN_NAME = re.compile(
-    r"orchestrator-(?:(?:drill|outputs|profile|ray|relay|upload)-[0-9a-f]{8}|(?P<file>output-[0-9a-f]{16}\.log))"
+    r"orchestrator-(?:(?:drill|outputs|profile|ray|relay|replay|upload)-[0-9a-f]{8}|(?P<file>output-[0-9a-f]{16}\.log))"
 )
 _LOCK_NAME = ".lock"
 # A new file is not locked yet, and a controller may still want the output of a worker that has just died.

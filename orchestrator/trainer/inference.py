@@ -1,4 +1,4 @@
-"""Carries out a checkpoint task on one rank: evaluate, predict or export."""
+"""Carries out a checkpoint task on one rank: evaluate, predict, export or replay."""
 
 import json
 from collections.abc import Mapping
@@ -14,11 +14,13 @@ from orchestrator.data.loader import Loader
 from orchestrator.errors import InputError
 from orchestrator.layouts.interface import Passes
 from orchestrator.model.hooks import overrides
-from orchestrator.protocol.messages import CheckpointTask, Predicted
+from orchestrator.protocol.messages import Predicted, RunCheckpointTask
 from orchestrator.spec import NoBatching
 from orchestrator.spec.periodic import metric_prefix
 from orchestrator.store import open_store
 from orchestrator.trainer.evaluation import Evaluator
+from orchestrator.trainer.healing import load_checkpoint
+from orchestrator.trainer.replay.steps import Replayer
 from orchestrator.trainer.split_passes import evaluation_mode, run_over_split
 from orchestrator.trainer.state import TrainState
 from orchestrator.trainer.worker_state import WorkerState
@@ -26,7 +28,12 @@ from orchestrator.trainer.worker_state import WorkerState
 _BATCHES_AHEAD = 16  # Each rank may be this many batches ahead of what the controller has written.
 
 
-def run_checkpoint_task(task: CheckpointTask, worker: WorkerState, attempt: Attempt) -> JsonValue:
+def run_checkpoint_task(order: RunCheckpointTask, worker: WorkerState, attempt: Attempt) -> JsonValue:
+    if (task := order.task).replay:
+        report = Replayer(worker, attempt, order.attempt).run(task.replay, order.checkpoint)
+        return report.model_dump_json()
+    assert order.checkpoint is not None
+    load_checkpoint(worker, attempt, order.checkpoint)
     state, loader, passes = worker.train_state, worker.loader, worker.passes(attempt)
     match task.action:
         case "evaluate":

@@ -50,7 +50,7 @@ class Saver:
     def begin(self, save: SaveId, frozen_hashes: Mapping[str, str], attempt: Attempt) -> None:
         """Starts a save. Frozen tensors that match `frozen_hashes` are stored already, and are left out."""
         # A write that an earlier attempt began may still be reading the buffers.
-        self._client.wait(lambda: not self._writing)
+        self.wait()
         self.last_begun = save
         snapshot, rank = self._snapshots.take(), attempt.group.rank
         owned_regions = self._layout.owned_regions(snapshot.tensors, attempt.group)
@@ -75,6 +75,10 @@ class Saver:
         self._copies = {key: copy for key, copy in self._copies.items() if key not in snapshot.frozen}
         self._writing = True
         threading.Thread(target=self._write, args=(staged, attempt), name="save", daemon=True).start()
+
+    def wait(self) -> None:
+        """Waits until the save that was last begun has been written and reported."""
+        self._client.wait(lambda: not self._writing)
 
     def _retry_for_s(self, snapshot: Snapshot) -> float:
         """A save waits out an outage of the store only if no later save could take its place."""

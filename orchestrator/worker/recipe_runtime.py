@@ -20,6 +20,7 @@ from orchestrator.model.builder import BuiltRecipe, build, describe_platform, de
 from orchestrator.model.cuts import find_cuts
 from orchestrator.model.determinism import torch_configured
 from orchestrator.model.user_code import UserCode
+from orchestrator.model.versions import loaded_versions
 from orchestrator.planning import Inventory, layout_of
 from orchestrator.planning.arithmetic import arithmetic_of
 from orchestrator.planning.mismatch import find_mismatch
@@ -32,7 +33,7 @@ from orchestrator.trainer.copies.copier import Copier
 from orchestrator.trainer.copies.network import CopyClient, CopyServer
 from orchestrator.trainer.copies.reader import find_copies
 from orchestrator.trainer.copies.saving import save_copies
-from orchestrator.trainer.healing import Healer, load_checkpoint
+from orchestrator.trainer.healing import Healer
 from orchestrator.trainer.inference import run_checkpoint_task
 from orchestrator.trainer.loop import Trainer
 from orchestrator.trainer.worker_state import WorkerState
@@ -57,6 +58,7 @@ class RecipeRuntime:
             open_store(build.storage_check.run_url) if build.storage_check else None,
             build.job.recovery.stall_timeout_s,
             lambda: client.progress(warm=False),
+            is_copy=build.copies_outputs,
         )
 
     def run(self) -> m.Failed | None:
@@ -198,10 +200,9 @@ class RecipeRuntime:
             kept = None if order.plan else self._state
             layout = kept.layout if kept else self._new_layout(order)
             with self._joined(order, signals, layout) as attempt:
-                state = kept or self._make_state(layout, with_first_weights=False)
+                state = kept or self._make_state(layout, with_first_weights=not order.checkpoint)
                 _require_split(order.task, self._built)
-                load_checkpoint(state, attempt, order.checkpoint)
-                result = run_checkpoint_task(order.task, state, attempt)
+                result = run_checkpoint_task(order, state, attempt)
                 self._outputs.upload()
                 self._client.send(m.Finished(result=result))
 
@@ -296,6 +297,7 @@ def _describe_build(built: BuiltRecipe, loader: Loader) -> m.BuildResult:
         device_bytes=device_bytes(job, device),
         caveats=tuple(caveats),
         node_bytes=psutil.virtual_memory().total,
+        versions=loaded_versions(),
     )
 
 

@@ -7,8 +7,10 @@ import orchestrator
 from orchestrator.checkpoint.catalog import Checkpoint
 from orchestrator.cli import main
 from orchestrator.control.drill import DrillResult
+from orchestrator.control.replay_verdict import ReplayResult
 from orchestrator.planning.hooks import OPTIONAL_HOOKS
 from orchestrator.recipe import Context, Step
+from orchestrator.runs.comparison import DiffResult
 from orchestrator.runs.records import LogLine, Status
 from orchestrator.spec.outline import all_settings
 
@@ -27,7 +29,7 @@ def surface():
             f"command {name} {word}" for each in command.params for word in each.opts + each.secondary_opts
         )
     yield from (f"setting {name}" for name in all_settings())
-    for model in (Status, Checkpoint, LogLine, DrillResult):
+    for model in (Status, Checkpoint, LogLine, DrillResult, ReplayResult, DiffResult):
         schema = model.model_json_schema(mode="serialization")
         for name, part in {model.__name__: schema, **schema.get("$defs", {})}.items():
             yield from (f"json {name}.{key}" for key in part.get("properties", ()))
