@@ -17,6 +17,7 @@ from orchestrator.control.replay_runner import StageResult, StageRunner
 from orchestrator.control.replay_stages import plan_stages
 from orchestrator.control.replay_verdict import Record, ReplayResult, judge
 from orchestrator.errors import InputError
+from orchestrator.placement import WeightSource
 from orchestrator.planning import program_of
 from orchestrator.reporting.terminal import print_stderr, show_output, warn
 from orchestrator.runs.code import Code, take_snapshot
@@ -127,7 +128,7 @@ class _Replay:
         with located(file):
             code = take_snapshot(file.folder, file.job) if self.file else self._code(launch)
             if launch is needs_first_weights:
-                source = to_start(file, code).source
+                source = _first_weights(file, code)
             else:
                 source = first_weights_again(file, self.folder.warn)
         request = LaunchRequest(_without_audit(file.job), file.folder, code, source, launch)
@@ -141,6 +142,15 @@ class _Replay:
                 f"{self.folder.store.url} no longer has the snapshot of the code that took these steps. "
                 "To use the code as it is now, give the job file in place of the run."
             ) from None
+
+
+def _first_weights(file: JobFile, code: Code) -> WeightSource | None:
+    try:
+        return to_start(file, code).source
+    except InputError as error:
+        raise InputError(
+            f"No good checkpoint comes before that step, so the replay needs the first weights. {error}"
+        ) from None
 
 
 def _without_audit(job: Job) -> Job:

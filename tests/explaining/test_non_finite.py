@@ -91,3 +91,11 @@ def test_a_loss_over_the_whole_step_names_its_cause(workspace, policy):
 
     assert (result.match, result.non_finite.micro_batch, result.non_finite.module) == (True, 2, "right.0")
     assert result.micro_batches[2].samples == (56, 57, 58, 59)
+
+
+def test_the_micro_batch_is_found_after_one_that_was_left_out(workspace):
+    settings = {"params": {"flaw": "module", "at": [61]}, "guard": {"bad_samples": 5}}
+    result = replay(failed_run(workspace, recipe="explained.py:FlawedAndUnreadable", **settings), 3)
+
+    assert result.non_finite.module == "root"
+    assert 61 in result.micro_batches[result.non_finite.micro_batch].samples

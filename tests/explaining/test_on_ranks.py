@@ -43,7 +43,7 @@ def test_a_sharded_run_on_a_stream_matches_at_any_size(workspace):
 
 
 @pytest.mark.parametrize(
-    "settings", [layout(2, tensor=2), exhaustive(layout(2)), exhaustive(layout(2, pipeline=2))], ids=name_of
+    "settings", [layout(2), exhaustive(layout(2, tensor=2)), exhaustive(layout(2, pipeline=2))], ids=name_of
 )
 def test_torchs_layouts_match_exactly_only_as_they_ran(workspace, settings):
     run = workspace.job(**SETTINGS | settings | {"steps": 4}).run()
@@ -69,7 +69,7 @@ def test_the_module_is_found_on_another_rank_and_in_a_compiled_model(workspace, 
     assert (result.match, result.non_finite.micro_batch, result.non_finite.module) == (True, 2, "root")
 
 
-@pytest.mark.parametrize("style", ["Classifier", "Gan"])
+@pytest.mark.parametrize("style", ["Gan", exhaustive("Classifier")])
 def test_a_lightning_module_matches(workspace, style):
     shutil.copy(ROOT / "tests/lightning/modules.py", workspace.folder)
     run = workspace.run_in_process(

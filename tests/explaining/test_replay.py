@@ -227,3 +227,16 @@ def test_breakpoint_gives_a_working_pdb(workspace):
 
     assert "tensor([56, 57, 58, 59])" in done.stdout
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "Step 3 matches the record, bit for bit.")
+
+
+def test_a_sample_that_cannot_be_loaded_is_left_out_again(workspace):
+    settings = {"batching": IN_ORDER, "steps": 3, "evaluate": None, "guard": {"bad_samples": 5}}
+    run = workspace.run_in_process(recipe="explained.py:Unreadable", **settings)
+
+    result = replay(run, 3)
+
+    assert_matches(result, from_step=0)
+    assert [each.sample for each in result.skips] == ["52", "53", "54", "55", "57"]
+    assert [index for each in result.micro_batches for index in each.samples] == [
+        index for index in range(48, 72) if index not in (52, 53, 54, 55, 57)
+    ]

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from own_steps import InfoNce
 from torch import nn
-from toys import Noisy, Plain
+from toys import Noisy, Plain, Points
 
 
 class Editable(Noisy):
@@ -30,6 +30,17 @@ class Writing(Editable):
         with file.open("a") as lines:
             lines.write(f"{self.context.step}\n")
         self.context.log("text", f"step {self.context.step}")
+
+
+class Unreadable(Plain):
+    class Samples(Points):
+        def __getitem__(self, index):
+            if index in (52, 53, 54, 55, 57):
+                raise OSError("unreadable")
+            return super().__getitem__(index)
+
+    def dataset(self, split):
+        return self.Samples(100, 0) if split == "train" else None
 
 
 class Mask(nn.Module):
@@ -79,6 +90,11 @@ class Flawed(Plain):
         if is_flawed.any() and self.flaw == "gradient":
             return loss + (model.last.bias * 0).sqrt().sum()
         return loss
+
+
+class FlawedAndUnreadable(Flawed):
+    dataset = Unreadable.dataset
+    Samples = Unreadable.Samples
 
 
 class FlawedWhole(InfoNce):

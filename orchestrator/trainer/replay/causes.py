@@ -22,7 +22,9 @@ FINITE = Sighting("module", "", "")  # It stands for one or more modules in a ro
 Trace = list[Sighting]  # The inputs come first, and then the modules in the order in which they returned.
 
 
-def explain_call(call: BackwardCall, traces: Mapping[int, Trace], norms: Mapping[str, float]) -> NonFinite:
+def explain_call(
+    call: BackwardCall, traces: Mapping[int, Trace], norms: Mapping[str, float], loss_scale: float
+) -> NonFinite:
     """Explains a backward call whose loss or gradient is not finite. `norms` are those of the parameters."""
     counted = {number: each for number, each in enumerate(call.micro_batches) if each.weight}
     bad_losses = [number for number, each in counted.items() if not math.isfinite(each.loss or 0)]
@@ -40,13 +42,16 @@ def explain_call(call: BackwardCall, traces: Mapping[int, Trace], norms: Mapping
     if bad_losses:
         text = (
             f"In micro-batch {bad[0]} the loss is {counted[bad[0]].loss}, though no input and no module's "
-            f"output explains it. Look at what {call.function}() computes outside the model's modules."
+            "output explains it. Either the outputs are so large that it overflows, or the cause is in what "
+            f"{call.function}() computes outside the model's modules."
         )
         return NonFinite(micro_batch=bad[0], source="loss", module=None, text=text)
     where = f"In micro-batch {bad[0]} only the gradient" if bad else "Only the gradient"
     text = f"{where} is not finite. The inputs, the modules' outputs and the loss are finite."
     if names := [name for name, norm in norms.items() if not math.isfinite(norm)]:
         text += f" The last of the model's parameters with such a gradient is {names[-1]}."
+    if loss_scale > 1:
+        text += f" The loss was scaled by {loss_scale:g} for fp16, so this may be an ordinary overflow."
     return NonFinite(micro_batch=next(iter(bad), None), source="gradient", module=None, text=text)
 
 

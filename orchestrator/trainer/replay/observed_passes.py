@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -124,7 +123,7 @@ class ObservedPasses:
             with Tracer(self._runner, self._group) as tracer:
                 traced = function._replace(run=tracer.around(function.run, batch_at=1))
                 self._passes.sum_gradients(step_batch, steps_done, traced, loss_scale)
-            self._non_finite[function.call] = explain_call(call, tracer.gather(), norms)
+            self._non_finite[function.call] = explain_call(call, tracer.gather(), norms, loss_scale)
         return result
 
     def _explain_whole_loss(self) -> NonFinite:
@@ -171,7 +170,8 @@ class ObservedPasses:
 
 
 def _name_sample(sample: object) -> int | str:
-    return int(sample) if isinstance(sample, numbers.Integral) else str(sample)
+    """Returns an index or a place in an iterable as a number, and a stream's file and record as text."""
+    return int(name) if (name := str(sample)).isdecimal() else name
 
 
 def _squared_norm(tensor: torch.Tensor) -> float:

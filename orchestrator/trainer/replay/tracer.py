@@ -49,10 +49,12 @@ class Tracer(contextlib.ExitStack):
         return traced if self._is_possible else run
 
     def gather(self) -> dict[int, Trace]:
-        """Returns the traces of all ranks, by micro-batch. Of ranks that share a pass, the fullest counts."""
+        """Returns the traces of all ranks, by place in the step. Of ranks that share a pass, one counts."""
         pairs = (pair for own in self._group.gather(list(self._traces.items())) for pair in own)
         in_order = sorted(pairs, key=lambda pair: (pair[0], len(pair[1])))
-        return {number: [Sighting(*each) for each in trace] for number, trace in in_order}
+        # A micro-batch keeps its number if an earlier one was left out whole, so the numbers may have gaps.
+        fullest = dict(in_order).values()
+        return {place: [Sighting(*each) for each in trace] for place, trace in enumerate(fullest)}
 
     def _after_module(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
         if self._trace is None or next(tensors_in(output), None) is None:
