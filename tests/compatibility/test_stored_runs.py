@@ -60,3 +60,13 @@ def test_a_newer_format_is_refused_by_name(run):
 
     with pytest.raises(orchestrator.InputError, match="is in run format 4, and this version reads up to 3"):
         orchestrator.resume(run.path)
+
+
+def test_format_3_keeps_its_fingerprints_and_its_guard(tmp_path):
+    run = Run(None, shutil.copytree(Path(__file__).with_name("format-3") / "run", tmp_path / "run"))
+
+    assert len({row.fingerprint for row in run.folder.steps()} - {None}) == 7
+    assert {skip.sample for skip in run.folder.skips()} == {"17"}
+    # Only the stored norms can show a spike so soon after a resume.
+    run.resume(overrides=["guard.spike=1.0001", "schedule.initial_lr=100"], in_process=True)
+    assert 9 in [skip.step for skip in run.folder.skips() if skip.reason == "spike"]

@@ -204,3 +204,18 @@ def test_steps_are_read_as_people_write_them(written, steps):
 def test_a_bad_setting_is_refused_with_its_remedy(overrides, message):
     with pytest.raises(InputError, match=message):
         load_job(JOB, overrides)
+
+
+@pytest.mark.usefixtures("ray_address")
+def test_three_unreadable_samples_and_a_spike_give_the_same_bits_on_one_rank_and_three(workspace):
+    settings = {"recipe": "unreadable.py:Spiking", "params": {"bad": [3, 50, 71]}, "steps": 10}
+    settings |= {"batching": IN_ORDER, "guard": {"bad_samples": 3, "spike": 20}}
+    one, three = workspace.run_in_process(**settings), workspace.job(ranks=3, **settings).run()
+
+    assert_same_bits(three, one)
+    for run in (one, three):
+        assert [(skip.step, skip.sample or skip.reason) for skip in run.folder.skips()] == [
+            *((1, "3"), (3, "50"), (3, "71")),
+            *((6, "3"), (8, "50"), (8, "71")),
+            (9, "spike"),
+        ]

@@ -54,6 +54,11 @@ class Noisy(Plain):
         return torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.Dropout(0.2), torch.nn.Linear(16, 2))
 
 
+class Spiking(Noisy):
+    def loss(self, model, batch):
+        return super().loss(model, batch).mean * (1000 if self.context.step == 8 else 1)
+
+
 class TwoPasses(Noisy):
     def train_step(self, model, step):
         inputs = step.gather(lambda model, batch: batch["inputs"][:, :2])
