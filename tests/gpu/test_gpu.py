@@ -41,6 +41,13 @@ def sources(run):
     return [event.facts["source"] for event in run.events("attempt")]
 
 
+def test_an_audit_blames_no_rank_and_a_step_replays(workspace, unbroken):
+    run = train(workspace, ranks=2, guard={"audit": 1})
+    assert run.status.restarts == 0
+    assert workspace.cli("diff", run.path, unbroken.path).returncode == 0
+    assert "bit for bit" in workspace.cli("replay", run.path, "--step", 3, "--set", "ranks=1").stdout
+
+
 def test_a_resume(workspace, unbroken):
     assert train(workspace, Fault(action="stop", step=3)).status.step == 3
     run = train(workspace)
