@@ -22,6 +22,7 @@ from orchestrator.runs.folder import CodeLost, LaunchLost, RunFolder
 from orchestrator.runs.records import Launch
 from orchestrator.search.scheduler import sampler_for
 from orchestrator.spec import Change, JobFile, compare_jobs
+from orchestrator.spec.guard import StepSet
 from orchestrator.store import open_store
 
 Warn = Callable[[str], None]
@@ -117,6 +118,10 @@ def why_unchangeable(change: Change, file: JobFile, saves: Sequence[SaveId]) -> 
         return "The schedule sets the LR, so change that."
     if change.setting == "steps" and change.new is not None and change.new < saves[-1].step:
         return f"The run is already at step {saves[-1].step}. Add --from to go back first."
+    if change.setting == "skip_steps":
+        step = file.job.skipped_steps.first_not_in(StepSet(change.old))
+        if step is not None and step <= saves[-1].step:
+            return f"The run has already taken step {step}. Add --from to go back to before it."
     return None
 
 

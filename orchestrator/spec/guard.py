@@ -60,6 +60,11 @@ class StepSet:
     def __contains__(self, step: int) -> bool:
         return any(ends[0] <= step <= ends[-1] for ends in self._ends)
 
+    def first_not_in(self, other: "StepSet") -> int | None:
+        # Such a step either starts one of these ranges, or follows one of the other's.
+        steps = [ends[0] for ends in self._ends] + [ends[-1] + 1 for ends in other._ends]
+        return min((step for step in steps if step in self and step not in other), default=None)
+
 
 class Guard(Section):
     """What a run does about bad samples, bad gradients and hardware that computes wrongly."""

@@ -11,6 +11,7 @@ from orchestrator import InputError, RunError
 from orchestrator.checkpoint.manifest import GuardState
 from orchestrator.protocol.faults import Fault
 from orchestrator.spec import Guard, load_job
+from orchestrator.spec.guard import StepSet
 from orchestrator.trainer.guard import UpdateGuard
 from tests.features.plain import (
     BARE,
@@ -109,6 +110,8 @@ def test_a_run_that_failed_on_nan_goes_on_past_that_step(workspace):
     with pytest.raises(RunError, match=r"The loss is nan at step 6.*guard\.non_finite"):
         run.run(in_process=True)
 
+    with pytest.raises(InputError, match=r"already taken step 5\. Add --from"):
+        run.resume(overrides=["skip_steps=5-6"], in_process=True)
     run.resume(overrides=["skip_steps=6"], in_process=True)
 
     assert_same_bits(run, workspace.run_in_process(recipe="guarded.py:Noisy", skip_steps=[6]))
@@ -183,6 +186,11 @@ def test_steps_are_read_as_people_write_them(written, steps):
     skipped = load_job(JOB, [f"skip_steps={written}"]).job.skipped_steps
 
     assert {step for step in range(20) if step in skipped} == steps
+
+
+@pytest.mark.parametrize(("new", "first"), [(["3-9"], 6), ([2, "3-9"], 2), ([4], None), ([], None)])
+def test_the_first_step_that_is_newly_skipped(new, first):
+    assert StepSet(new).first_not_in(StepSet(["3-5", 7])) == first
 
 
 @pytest.mark.parametrize(
