@@ -45,8 +45,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Needs root, and the programs nft, ss and tc. The parts wait much of the time, so three run at once.
 soak: .venv/.dev
-	$(BIN)/pytest -m soak -s $(ARGS)
+	$(PYTEST) --dist load --maxschedchunk 1 -v -m soak tests/soak $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -13,8 +13,9 @@ from tests.workspace import PRELOAD, wait_until
 
 
 class Nodes:
-    def __init__(self, address):
+    def __init__(self, address, preload=PRELOAD):
         self.address, self.resource, self._stacks = address, f"slot-{uuid.uuid4().hex[:8]}", {}
+        self._preload = preload
 
     def add(self, slots=1, resources=(), *, preload=True, **settings):
         """Without `preload`, the node does not import torch ahead. That suits one that gets no rank."""
@@ -24,7 +25,7 @@ class Nodes:
             "num_cpus": slots,
             "resources": {self.resource: slots, **dict(resources)},
         }
-        stack.enter_context(embedded_node({}, settings, PRELOAD if preload else Preload()))()
+        stack.enter_context(embedded_node({}, settings, self._preload if preload else Preload()))()
         (node,) = wait_until(lambda: set(self._ids()) - before)
         self._stacks[node] = stack
         return node

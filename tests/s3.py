@@ -163,9 +163,9 @@ class S3:
         assert met, "the fault never fired"
 
 
-@pytest.fixture(scope="session")
-def s3_server():
-    """The port of moto's server, which ends when its standard input does."""
+@contextlib.contextmanager
+def moto_server():
+    """Yields the port of moto's server, which ends when its standard input does."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | _CREDENTIALS
     with subprocess.Popen(
         [sys.executable, "-c", _SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env
@@ -173,15 +173,29 @@ def s3_server():
         yield int(server.stdout.readline())
 
 
+@contextlib.contextmanager
+def open_proxy(port):
+    with Proxy(port) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.set_rule(None)
+            proxy.shutdown()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with moto_server() as port:
+        yield port
+
+
 @pytest.fixture
 def s3(s3_server, monkeypatch):
-    with Proxy(s3_server) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+    with open_proxy(s3_server) as proxy:
         bucket = S3(proxy)
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             monkeypatch.delenv(name)
         for name, value in bucket.env.items():
             monkeypatch.setenv(name, value)
         yield bucket
-        proxy.set_rule(None)
-        proxy.shutdown()
