@@ -47,7 +47,9 @@ def run_part(part, folder):
     (folder / "soaked.py").write_text(_RECIPE.format(module=part.recipe.split(".")[0], recipe=part.recipe))
     with _open_storage(part, folder) as storage, _open_cluster(part) as nodes:
         settings = part.settings | {"steps": faults[-1].end + 4, "resources": {"custom": {nodes.resource: 1}}}
-        job = workspace.job(**settings | {"recipe": "soaked.py:Soaked", "storage": storage.url}).job
+        kept = [fault.kept_step for fault in faults if fault.kept_step]
+        own = {"recipe": "soaked.py:Soaked", "checkpoint": {"every": 3, "keep_steps": kept}}
+        job = workspace.job(**settings | own, storage=storage.url).job
         injected = [each for fault in faults for each in fault.injected]
         live = LiveRun(Run(job, f"{storage.url}/run"), folder, part.job.ranks.max, injected)
         _go_through(faults, live, nodes, storage, folder)
@@ -57,6 +59,7 @@ def run_part(part, folder):
         reference = workspace.job("unbroken", **settings | {"checkpoint": {"every": "never"}, "recovery": None})
         reference.run(in_process=layout_of(part.job).same_bits_at_any_size, quiet=True)
         _assert_unharmed(live, reference)
+        assert set(kept) <= set(live.run.saved_steps), f"Of the steps {kept}, not all were kept."
         assert_no_growth(folder, last_step=faults[SPARING_FAULTS].step)
 
 

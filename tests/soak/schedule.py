@@ -10,6 +10,7 @@ from orchestrator.protocol.faults import Fault
 # The first so many faults spare the controller and rank 0, so that both live long enough to show a leak.
 SPARING_FAULTS = 45
 
+_OUTAGE_KINDS = ("storage fails", "disk full")
 _OUTAGES = ("brief", "with a rank killed", "lasting", "brief", "with all ranks killed")
 # How often each kind comes in one part, and the variants that take turns.
 KINDS = {
@@ -63,6 +64,12 @@ class PlannedFault:
         return self.kind not in _RANK_ACTIONS
 
     @property
+    def kept_step(self):
+        """During half of the outages that pass, the job wants a checkpoint of one step to be kept."""
+        is_passing = self.kind in _OUTAGE_KINDS and self.variant != "lasting"
+        return self.step + 2 if is_passing and int(1000 * self.chance) % 2 else None
+
+    @property
     def end(self):
         """The step at which the next fault may come."""
         return self.step + self.steps + 2 + 2 * self.is_external
@@ -102,7 +109,7 @@ def _draw_kinds(rng, part):
 def _can_spare(kind, variant, job):
     if kind == "several ranks killed":
         return job.ranks.max > 2
-    ends_the_launch = kind in ("storage fails", "disk full") and variant == "lasting"
+    ends_the_launch = kind in _OUTAGE_KINDS and variant == "lasting"
     return not (kind.startswith(("controller", "node")) or "all ranks" in variant or ends_the_launch)
 
 

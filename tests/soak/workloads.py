@@ -8,7 +8,6 @@ from tests.workspace import JOB
 HEARTBEAT_TIMEOUT_S, STALL_TIMEOUT_S = 3, 10
 
 _COMMON = {
-    "checkpoint": {"every": 3},
     "evaluate": {"every": 3},
     "ranks": 3,
     "recovery": {
