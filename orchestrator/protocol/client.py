@@ -90,6 +90,7 @@ class ControlClient:
         self._orders: deque[tuple[Message, OrderSignals]] = deque()
         self._signals = OrderSignals()
         self._ended = False
+        self.is_abandoned = False  # Whether the worker has left a silent controller that was replaced.
         self._closed = threading.Event()
         self._activity: tuple[Activity, float, bool] = ("idle", time.monotonic(), False)
         self._main_thread_id = threading.get_ident()
@@ -268,7 +269,8 @@ class ControlClient:
         with keepalive:
             while not self._closed.wait(self.config.heartbeat_every_s):
                 is_silent = time.monotonic() > self._heard_at + self.config.controller_timeout_s
-                if errors.poll(0) or (is_silent and self.is_taken_over()):
+                self.is_abandoned = is_silent and self.is_taken_over()
+                if errors.poll(0) or self.is_abandoned:
                     with contextlib.suppress(OSError):
                         # This wakes the receiving thread and any thread that is sending.
                         self._socket.shutdown(socket.SHUT_RDWR)

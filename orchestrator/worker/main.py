@@ -5,6 +5,7 @@ The same code runs as a Ray task, as a Ray actor and in a thread.
 
 import contextlib
 import importlib
+import os
 import pkgutil
 import signal
 import sys
@@ -73,6 +74,10 @@ def serve(config: WorkerConfig, node: str) -> None:
             failure = _run_program(client, config)
         if failure:
             client.send(failure)
+    if (
+        client.is_abandoned
+    ):  # A paused controller cannot give this process back to Ray, and the next needs room.
+        os._exit(1)
 
 
 def _run_program(client: ControlClient, config: WorkerConfig) -> Failed | None:

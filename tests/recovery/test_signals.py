@@ -14,6 +14,7 @@ from orchestrator.cluster.embedded import Preload, embedded_node, private_variab
 from orchestrator.control.signals import Interruption, catching_signals
 from orchestrator.errors import Interrupted
 from orchestrator.protocol.faults import Fault
+from tests.forked_process import ForkedProcess
 from tests.workspace import assert_same_bits, is_alive, slow, wait_until
 
 LONG = {"ranks": 2, "steps": 120, "checkpoint": {"every": 30}}
@@ -154,6 +155,31 @@ def test_a_paused_controller_that_wakes_after_a_takeover_changes_nothing(
         files_in(run.path / "owners/000002"),
     ) == before
     assert_same_bits(run, long_unbroken)
+
+
+IMPATIENT_COMMAND = """
+import runpy
+from orchestrator.control import worker_group
+worker_group._LEAST_CONTROLLER_TIMEOUT_S = 0
+runpy.run_module("tests.command")
+"""
+
+
+def test_the_ranks_of_a_paused_controller_make_room_after_a_takeover(workspace, ray_address):
+    run = workspace.job(steps=120, checkpoint={"every": 5}, recovery={"heartbeat_timeout": "2s"})
+    (script := workspace.folder / "impatient.py").write_text(IMPATIENT_COMMAND)
+    words, streams = [script, "[]", "run", run.job, "--address", ray_address], ("stdin", "stdout", "stderr")
+    with ForkedProcess(words, cwd=workspace.folder, **dict.fromkeys(streams, subprocess.DEVNULL)) as paused:
+        try:
+            with workspace.slowed_down():
+                (rank,) = run.wait_for(lambda status: status.checkpoint).ranks
+                paused.send_signal(signal.SIGSTOP)
+                run.wait_for(lambda status: status.state == "lost")
+            run.run(in_process=True)
+
+            wait_until(lambda: not is_alive(rank.pid), timeout_s=30)
+        finally:
+            paused.kill()
 
 
 def test_sigterm_to_the_whole_process_group_spares_loader_processes(workspace):
