@@ -103,12 +103,14 @@ class CheckpointManager:
         with contextlib.suppress(OSError):  # The next save prunes what this one could not.
             if error is None:
                 self._pruner.after_commit(lambda: self._inject_faults("prune", self.step))
-            # A local disk may be full, so free its space. A remote store would keep us waiting.
-            elif not self._store.is_remote:
+            # A local disk may be full, so free its space. A remote store would keep us waiting, and a save
+            # that is still to be committed needs its files.
+            elif not (self._store.is_remote or self._uncommitted):
                 self._pruner.after_failure()
         return SaveResult(
             step=report.id.step,
             is_committed=error is None,
+            is_pending=any(pending.id == report.id for pending in self._uncommitted),
             lost_a_file=lost_a_file,
             frozen=self.frozen_hashes,
         )

@@ -180,6 +180,7 @@ class SaveResult(Message):
 
     step: int
     is_committed: bool
+    is_pending: bool = False  # Its files are written, and it will be committed once the store is back.
     lost_a_file: bool = False  # A file that the save needed was deleted, so saving again at once will work.
     frozen: dict[str, str]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from orchestrator.store.interface import Chunks, refuse_outside
-from orchestrator.store.nfs import is_deleted_but_open, revalidate, with_revalidation
+from orchestrator.store.nfs import is_deleted_but_open, reporting_outages, revalidate, with_revalidation
 
 _WRITEBACK_BYTES = 2**24
 _STALE_DRAFT_S = 3600.0
@@ -34,11 +34,13 @@ class LocalStore:
     def fail_fast(self) -> Self:
         return self
 
+    @reporting_outages()
     def put(self, key: str, data: bytes | Chunks, *, durable: bool = True) -> None:
         path = self._path(key)
         with self._draft(path, [data] if isinstance(data, bytes) else data, durable) as draft:
             draft.replace(path)
 
+    @reporting_outages()
     def put_if_absent(self, key: str, data: bytes) -> bool:
         path = self._path(key)
         with self._draft(path, [data], durable=True) as draft:
@@ -49,6 +51,7 @@ class LocalStore:
                 return with_revalidation(path, lambda: path.samefile(draft))
         return True
 
+    @reporting_outages()
     def overwrite(self, key: str, offset: int, data: bytes) -> None:
         """Changes bytes of an existing value in place. This is not atomic, and needs no free space."""
         path = self._path(key)
@@ -60,10 +63,12 @@ class LocalStore:
 
         with_revalidation(path, write)
 
+    @reporting_outages()
     def get(self, key: str) -> bytes:
         path = self._path(key)
         return with_revalidation(path, path.read_bytes)
 
+    @reporting_outages()
     def get_range(self, key: str, start: int, stop: int) -> bytes:
         path = self._path(key)
 
@@ -74,13 +79,16 @@ class LocalStore:
 
         return with_revalidation(path, read)
 
+    @reporting_outages()
     def list(self, folder: str) -> dict[str, int]:
         path = self._path(folder)
         return dict(sorted(_sizes_below(path, "".join(f"{name}/" for name in Path(folder).parts))))
 
+    @reporting_outages()
     def folders(self, folder: str = "") -> Iterable[str]:
         return sorted(entry.name for entry in _entries(self._path(folder)) if entry.is_dir())
 
+    @reporting_outages()
     def delete(self, key: str) -> None:
         path = self._path(key)
         with contextlib.suppress(FileNotFoundError):
@@ -88,6 +96,7 @@ class LocalStore:
         with contextlib.suppress(OSError):  # A folder is deleted with its last key.
             path.parent.rmdir()
 
+    @reporting_outages()
     def delete_folder(self, folder: str) -> None:
         path = self._path(folder)
         if path.parent.resolve() != path.parent:  # It lies behind a link.
@@ -104,6 +113,7 @@ class LocalStore:
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._root).free
 
+    @reporting_outages()
     def copy_to(self, url: str, sizes: Mapping[str, int]) -> None:
         """Makes hard links. That is safe because `put` replaces a file, and never writes into it."""
         target, folders = LocalStore(Path(url)), set[Path]()

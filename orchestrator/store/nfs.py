@@ -9,7 +9,7 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +23,19 @@ Result = TypeVar("Result")
 _DELETED_BUT_OPEN = re.compile(r"\.nfs[0-9a-f]{8,}")
 _DEFAULT_CACHE_S = 60
 _STALE_TRIES = 5  # A file that its writer replaces often can go stale more than once.
+# A network file system gives these while its server is away.
+_OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+
+
+@contextlib.contextmanager
+def reporting_outages() -> Iterator[None]:
+    """Turns the errors that may pass into `Unreachable`, so that the caller can wait them out."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _OUTAGES:
+            raise Unreachable(error.errno, error.strerror, error.filename) from error
+        raise
 
 
 def revalidate(path: Path) -> None:

@@ -61,6 +61,8 @@ class Checkpointer:
                 if self._last_result.lost_a_file:
                     self._begin()
                     self.wait_for_commit()
+                while not (self._last_result.is_committed or self._last_result.is_pending):
+                    self._retry()
 
     def save_now(self) -> None:
         self.save_if_due(requested=True)
@@ -77,9 +79,12 @@ class Checkpointer:
 
     def retry_until_committed(self) -> None:
         while not self._last_result.is_committed:
-            time.sleep(RETRY_AFTER_S)
-            self._begin()
-            self.wait_for_commit()
+            self._retry()
+
+    def _retry(self) -> None:
+        time.sleep(RETRY_AFTER_S)
+        self._begin()
+        self.wait_for_commit()
 
     def _begin(self) -> None:
         save = SaveId(self._state.progress.step, self._order.owner, self._order.attempt)

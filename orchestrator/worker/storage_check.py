@@ -1,5 +1,6 @@
 """Checks that a worker sees the controller's storage, so that no save is scattered over private disks."""
 
+import errno
 import socket
 import time
 import uuid
@@ -39,7 +40,8 @@ def check_storage(client: ControlClient, order: Build) -> None:
         except OSError as error:
             problem = f"cannot use ({error.strerror})"
             # While the other ranks go on training, a worker that joins late can wait for ever.
-            if isinstance(error, Unreachable):
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if isinstance(error, Unreachable) or (is_full and order.joins_late):
                 deadline = (time.monotonic() if order.joins_late else started_at) + RETRY_TIMEOUT_S
             elif isinstance(error, NoCredentials):
                 deadline = max(deadline, started_at + _CREDENTIALS_DELAY_S)

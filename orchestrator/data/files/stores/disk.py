@@ -8,8 +8,6 @@ row groups, and the end of a gzip file has a checksum of all its data.
 # pathlib would rewrite the user's paths, and would add seconds for 100,000 files.
 # ruff: noqa: PTH111, PTH112, PTH116, PTH123, PTH207
 
-import contextlib
-import errno
 import functools
 import glob
 import os
@@ -21,24 +19,11 @@ import xxhash
 
 from orchestrator.data.files.data_file import DataFile, changed, vanished
 from orchestrator.data.files.stores.interface import Checksum
-from orchestrator.store import Unreachable
-
-# A network file system gives these while its server is away.
-_OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
-
-
-@contextlib.contextmanager
-def _reporting_outages() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in _OUTAGES:
-            raise Unreachable(error.errno, error.strerror, error.filename) from error
-        raise
+from orchestrator.store.nfs import reporting_outages
 
 
 class Disk:
-    @_reporting_outages()
+    @reporting_outages()
     def find(self, pattern: str) -> list[DataFile]:
         head = pattern.partition("/")[0]
         expanded_head, expanded = os.path.expanduser(head), os.path.expanduser(pattern)
@@ -54,7 +39,7 @@ class Disk:
             if stat.S_ISREG((status := os.stat(path)).st_mode)
         ]
 
-    @_reporting_outages()
+    @reporting_outages()
     def add_checksum(self, file: DataFile, budget_bytes: int) -> DataFile:
         return file._replace(version=f"{file.version}:{budget_bytes}:{_checksum(file, budget_bytes)}")
 
@@ -62,7 +47,7 @@ class Disk:
         _, budget_bytes, value = file.version.split(":")
         return Checksum(f"xxh3 of {budget_bytes} bytes", value)
 
-    @_reporting_outages()
+    @reporting_outages()
     def is_unchanged(self, file: DataFile, now: DataFile | None) -> bool:
         if now is None:
             raise vanished(file)
@@ -78,7 +63,7 @@ class Disk:
             raise changed(file, now.size)
         return file.size <= budget_bytes
 
-    @_reporting_outages()
+    @reporting_outages()
     def read(self, file: DataFile, start: int, stop: int) -> bytes:
         try:
             with open(os.path.expanduser(file.path), "rb") as opened:
