@@ -191,7 +191,9 @@ class ExternalFault:
         """Waits until something has met the fault, and then so many seconds more."""
         self._live.wait_for("anything met the fault", is_met)
         until = time.monotonic() + seconds
-        self._live.wait_for("the fault's end", lambda: time.sleep(0.1) or (is_met() and time.monotonic() > until))
+        self._live.wait_for(
+            "the fault's end", lambda: time.sleep(0.1) or (is_met() and time.monotonic() > until)
+        )
 
     def _events(self, kind, saying=""):
         events = self._live.events[self._first_event :]

@@ -70,7 +70,9 @@ class Gate:
     def _hold(self, context, setting):
         worker = next(f.f_locals for f, _ in traceback.walk_stack(None) if f.f_code is serve.__code__)
         client, file = worker["client"], self._held / f"{os.getpid()}.json"
-        held = HeldRank(context.rank, os.getpid(), worker["node"], client.config.port, context.step, setting[0])
+        held = HeldRank(
+            context.rank, os.getpid(), worker["node"], client.config.port, context.step, setting[0]
+        )
         write_atomically(file, asdict(held))
         try:
             with client.doing("idle"):  # This wait is the soak's, and must not count as a stall.

@@ -56,7 +56,9 @@ def run_part(part, folder):
 
         # Ray ends an actor a moment after it is told to. One that we had leaked would stay for 20 s or more.
         wait_until(lambda: not living_ranks(), timeout_s=5)
-        reference = workspace.job("unbroken", **settings | {"checkpoint": {"every": "never"}, "recovery": None})
+        reference = workspace.job(
+            "unbroken", **settings | {"checkpoint": {"every": "never"}, "recovery": None}
+        )
         reference.run(in_process=layout_of(part.job).same_bits_at_any_size, quiet=True)
         _assert_unharmed(live, reference)
         assert set(kept) <= set(live.run.saved_steps), f"Of the steps {kept}, not all were kept."

@@ -85,7 +85,9 @@ def plan(part):
     drawn = _draw_kinds(rng, part)
     rng.shuffle(drawn)
     sparing = [n for n, each in enumerate(drawn) if _can_spare(*each, job)][:SPARING_FAULTS]
-    order = sparing + rng.sample([n for n in range(len(drawn)) if n not in sparing], len(drawn) - len(sparing))
+    order = sparing + rng.sample(
+        [n for n in range(len(drawn)) if n not in sparing], len(drawn) - len(sparing)
+    )
     faults, step = [], 4
     for n in order:
         victims = range(n in sparing, job.ranks.max)
