@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from typing import Literal
+from typing import Literal, get_args
 
 from orchestrator.value import Value
 
@@ -74,6 +74,8 @@ class Fault(Value):
         if self.pauses:
             return f"{self.action}{f' to {self.resize_to}' if self.resize_to else ''} at step {self.step}"
         who = " and ".join(f"rank {rank}" for rank in self.ranks)
+        if self.phase in get_args(ControllerPhase):
+            who = "the controller"
         return (
             f"{self.action} {who} at step {self.step} ({self.phase}{f', call {self.call}' * bool(self.call)})"
         )
