@@ -86,11 +86,12 @@ class ScalingPolicy:
 
     @property
     def expects_more(self) -> bool:
-        """Whether a back-off is running, or a worker that the cluster has capacity for is still starting."""
+        """Whether a worker's start is put off, or one that the cluster has capacity for is still starting."""
         worker_group, staying = self._worker_group, self._staying
         is_coming = any(not w.ready and worker_group.now < w.requested_at + _STARTUP_WAIT_S for w in staying)
         has_capacity = sum(worker.ready for worker in staying) < worker_group.backend.capacity().ranks
-        return worker_group.now < self._backoff_until or (is_coming and has_capacity)
+        is_put_off = worker_group.now < self._backoff_until or worker_group.waits_for_room
+        return is_put_off or (is_coming and has_capacity)
 
     def share_cluster(self) -> None:
         """Keeps the run's entry in the cluster's queue up to date, and learns what the run may hold."""
@@ -151,10 +152,28 @@ class ScalingPolicy:
             if worker not in members and (worker.leaving or (surplus > 0 and not worker.holds_copies)):
                 self._worker_group.stop_worker(worker)
                 surplus -= not worker.leaving
+        for worker in self._misplaced():
+            self._worker_group.stop_worker(worker)
         if self._worker_group.now >= self._backoff_until:
             self._worker_group.start_workers(self._wanted)
         if sum(worker.hello is not None for worker in self._worker_group.workers) >= self._required:
             self._worker_group.backend.release_scheduling_lock()
+
+    def _misplaced(self) -> list[Worker]:
+        """Returns the workers to start again, if all have connected but some tensor groups are split up.
+
+        The backend sends a replacement to another node if the node of its group is slow to answer.
+        """
+        staying, size = self._staying, self._job.parallel.tensor
+        if size == 1 or len(staying) < self._wanted or not all(worker.hello for worker in staying):
+            return []
+        needed = {worker for worker in staying if worker.holds_state}.union(self._worker_group.members)
+        on_node: dict[str, list[Worker]] = {}
+        for worker in sorted(staying, key=lambda worker: worker in needed):
+            on_node.setdefault(worker.node, []).append(worker)
+        left_over = [own[: len(own) % size] for own in on_node.values() if len(own) % size]
+        movable = [own for own in left_over if needed.isdisjoint(own)]
+        return min(movable, key=len, default=[]) if len(left_over) > 1 else []
 
     def adjust(self) -> None:
         """Like `replenish`, but between attempts. Workers that hold the state are the last to be stopped."""

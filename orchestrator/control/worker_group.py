@@ -67,6 +67,13 @@ class WorkerGroup:
     def is_deadlocked(self) -> bool:
         return self.health.is_deadlocked(self.members, self._attempt_began_at)
 
+    @property
+    def waits_for_room(self) -> bool:
+        """Whether new workers wait for others to exit. Ranks that must share a node need just that room."""
+        job = self._build.job
+        share_nodes = job.parallel.tensor > 1 or job.ranks_per_node is not None
+        return share_nodes and any(worker.stopping_since is not None for worker in self._workers.values())
+
     def pin(self, pins: Pins | None) -> None:
         """Makes the workers that connect from now on keep to the plan's files, and not list their own."""
         self._build = self._build.model_copy(update={"pins": pins})
@@ -75,6 +82,8 @@ class WorkerGroup:
         """Starts workers until `wanted` are staying. Those that do not fit wait in Ray, holding nothing."""
         if self._workers and not self.backend.has_processes:
             return  # Two threads would undo each other's changes to this process's folder and modules.
+        if self.waits_for_room:
+            return
         staying = [worker for worker in self.workers if not worker.leaving]
         taken = {worker.slot for worker in staying}
         free = (slot for slot in count() if slot not in taken)

@@ -35,10 +35,10 @@ def make(cluster, monkeypatch):
     return make
 
 
-def connect(*workers, ready=True):
+def connect(*workers, ready=True, node="node"):
     for worker in workers:
         process = ProcessId(host="node", pid_space="fake", pid=worker.number, started_s=0)
-        worker.hello, worker.ready = Hello(process=process, node="node", spool="no-spool"), ready
+        worker.hello, worker.ready = Hello(process=process, node=node, spool="no-spool"), ready
 
 
 def test_a_new_group_waits_for_its_minimum_and_for_workers_that_have_connected(make):
@@ -117,3 +117,36 @@ def test_other_work_is_blamed_once_and_only_after_a_while(make, cluster):
     cluster.clock.now = 4
     assert not policy.poll_capacity() and not policy.poll_capacity()
     assert journal.texts == ["Waiting for 2 ranks: other work is using the cluster. It is fake."]
+
+
+@pytest.mark.parametrize("sharing", [{"parallel": {"tensor": 2}}, {"ranks_per_node": 2}])
+def test_a_replacement_waits_for_the_room_that_it_must_share(make, cluster, sharing):
+    policy, group, _ = make(ranks=2, **sharing)
+    policy.replenish()
+    connect(*group.workers)
+    survivor, failed = group.workers
+    survivor.holds_state = failed.only_saves = True
+
+    policy.adjust()
+    assert (group.workers, policy.expects_more) == ([survivor], True)
+    list(group.poll())  # The worker that failed has exited.
+    policy.adjust()
+
+    assert len(group.workers) == len(cluster.backend.held) == 2
+
+
+def test_a_replacement_on_another_node_than_its_tensor_group_is_started_again(make):
+    policy, group, _ = make(ranks=2, parallel={"tensor": 2})
+    policy.replenish()
+    misplaced, survivor = group.workers
+    connect(survivor)
+    survivor.holds_state = True
+    connect(misplaced, ready=False, node="another")
+
+    policy.adjust()
+
+    replacement = group.workers[0]
+    assert replacement is not misplaced
+    connect(replacement)
+    policy.adjust()
+    assert policy.select_members() == [replacement, survivor]
