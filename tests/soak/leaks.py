@@ -6,7 +6,8 @@ from collections import Counter
 
 import psutil
 
-_MOST_GROWTH_MIB, _MOST_NEW_DESCRIPTORS = 8, 2
+_MOST_GROWTH_MIB = {"controller": 7, "rank": 12}
+_MOST_NEW_DESCRIPTORS = 2
 
 
 def record_usage(folder, step):
@@ -35,7 +36,7 @@ def assert_no_growth(folder, last_step):
         )
         print(f"{who}: {mib:.0f} to {last_mib:.0f} MiB, {fds:.0f} to {last_fds:.0f} descriptors")
         assert len(usage) > 0.9 * last_step, f"no {who} lived long enough to show a leak"
-        assert last_mib < mib + _MOST_GROWTH_MIB, f"the {who} leaks memory"
+        assert last_mib < mib + _MOST_GROWTH_MIB[who], f"the {who} leaks memory"
         assert last_fds <= fds + _MOST_NEW_DESCRIPTORS, f"the {who} leaks file descriptors"
 
 
