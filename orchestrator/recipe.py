@@ -145,9 +145,9 @@ class Recipe(ABC):
 
     @abstractmethod
     def dataset(self, split: str) -> Any:
-        """Returns the split "train" or "eval" as anything with `len()` and indexing.
+        """Returns the split "train", "eval" or another that the job names, or None if there is none.
 
-        It returns None if there is no such split.
+        A split is anything with `len()` and indexing, a `Stream`, or another iterable.
         """
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:

@@ -1,4 +1,5 @@
-# A GAN on scikit-learn's handwritten digits. It needs the digits extra. `orchestrator report gan` shows its samples.
+# A GAN on scikit-learn's handwritten digits. It needs the digits extra.
+# `orchestrator report gan report.html` shows its samples.
 name: gan
 recipe: recipe.py:Gan
 steps: 2000

@@ -9,6 +9,8 @@ from orchestrator.errors import InputError
 from orchestrator.store import open_store
 from orchestrator.store.scratch import FolderKind, scratch_folder
 
+_REMEDIES = {"drill": "Give another.", "replay": "Make it writable, or replay with --in-process."}
+
 
 @contextlib.contextmanager
 def scratch_place(kind: FolderKind, storage: Place | None) -> Iterator[str]:
@@ -21,7 +23,7 @@ def scratch_place(kind: FolderKind, storage: Place | None) -> Iterator[str]:
                 place = str(stack.enter_context(scratch_folder(kind, storage)))
             except OSError as error:
                 raise InputError(
-                    f"No folder can be made in {storage}: {error.strerror}. Give another."
+                    f"No folder can be made in {storage}: {error.strerror}. {_REMEDIES[kind]}"
                 ) from None
         yield place
 

@@ -71,9 +71,9 @@ def decode_row(line: bytes) -> StepRow | EvaluationRow:
     values, *media = found if isinstance(found := json.loads(line), list) else [found]
     if not (isinstance(values, dict) and isinstance(values.get("step"), int)):
         raise ValueError("It is not a step's metrics.")
-    fingerprint, skips = values.pop(_FINGERPRINT, None), values.pop(_SKIPS, [])
-    if not (isinstance(fingerprint, str | None) and isinstance(skips, list)):
-        raise ValueError("Its fingerprint or its skips are damaged.")
+    # A number under one of these keys is a recipe's metric.
+    fingerprint = values.pop(_FINGERPRINT) if isinstance(values.get(_FINGERPRINT), str) else None
+    skips = values.pop(_SKIPS) if isinstance(values.get(_SKIPS), list) else []
     if not all(value is None or isinstance(value, int | float) for value in values.values()):
         raise ValueError("A metric is not a number.")
     files = tuple(map(MediaFile.model_validate, media))

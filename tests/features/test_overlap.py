@@ -18,6 +18,7 @@ from orchestrator.protocol.client import Superseded
 from orchestrator.protocol.faults import Fault
 from orchestrator.protocol.messages import Prepare
 from orchestrator.spec import Job
+from orchestrator.trainer.step import StepRunner
 from orchestrator.trainer.worker_state import WorkerState
 from tests.groups import ThreadRanks
 from tests.workspace import ROOT, assert_same_bits, slow
@@ -56,6 +57,7 @@ class Rank:
         passes, position = self.worker.passes(attempt), state.progress.position
         passes._determinism._is_strict = self.is_strict
         function = PassFunction(lambda model, batch, _: self.recipe.loss(model, batch), "loss")
+        function = function._replace(wants_norms=state.batcher.wants_norms)
         for step in range(STEPS):
             state.advance(step=step)
             state.runner.drop_gradients()
@@ -121,8 +123,12 @@ def test_a_loss_that_is_not_finite_is_refused_on_every_rank(recipes):
     ranks = [Rank(recipes.Diverges) for _ in range(2)]
 
     def work(attempt):
+        worker = ranks[attempt.group.rank].worker
+        state, runner = worker.train_state, StepRunner(worker, worker.passes(attempt), attempt, 1)
+        for _ in range(2):
+            runner.step(state.batcher.next_batch(state.progress.position))
         with pytest.raises(RunError, match="The loss is inf at step 3"):
-            ranks[attempt.group.rank].run(attempt)
+            runner.step(state.batcher.next_batch(state.progress.position))
 
     ThreadRanks(2).run(work)
 

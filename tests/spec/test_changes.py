@@ -5,10 +5,11 @@ from orchestrator.spec import Change, Job, compare_jobs
 EFFECTS = {
     "none": "ranks=2 backend=threads resources.cpus=2 data.workers=1 checkpoint.best=true evaluate.every=9 "
     "recovery.stall_timeout=1h step_marker=none env.A=1 storage=elsewhere exact=true "
-    "parallel.shard=true profile=1 loggers=[tensorboard] priority=-2 slurm.time=1h",
+    "parallel.shard=true profile=1 loggers=[tensorboard] priority=-2 slurm.time=1h "
+    "guard.bad_samples=1 guard.non_finite=skip guard.audit=1",
     "learning": "steps=9 epochs=1 schedule.lr=2 schedule=null optimizer.lr=1 optimizer.clip_norm=1 "
     "params.a=1 recipe=b.py:B precision=bf16 compile=true evaluate.patience=2 "
-    "batching.size=8 batching.splits=2",
+    "batching.size=8 batching.splits=2 guard.spike=5 skip_steps=3",
     "forbidden": "name=b seed=1 optimizer.kind=sgd batching.kind=none batching.shuffle=false "
     "batching.drop_last=true init_from=weights",
 }
