@@ -35,3 +35,7 @@ class Interrupted(KeyboardInterrupt):
 
 class WrongResult(Exception):
     """An audit has outvoted this rank. The message says what it got wrong. It never reaches a caller."""
+
+
+class ReplicasDiffer(RunError):
+    """Ranks that should hold the same weights do not, so the state of none of them may be saved."""

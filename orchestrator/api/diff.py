@@ -66,6 +66,8 @@ def _notes(parting: Parting, statuses: Sequence[Status], rows: Sequence[Sequence
         if not parting.differs and own[-1].step > parting.step:
             yield f"{status.name} goes on to step {own[-1].step}."
         yield from (f"In {status.name}, the same bits are not guaranteed: {each}." for each in status.caveats)
+    if parting.differs and comparison.trains_alike(*parting.rows):
+        yield "Only the evaluations differ. Look at their data, and at state that training does not read."
     if count := len(parting.unrecorded):
         yield f"{count} earlier step{'s' * (count > 1)} could not be compared, since metrics are missing."
     if parting.differs and parting.last_agreed + 1 < parting.step:

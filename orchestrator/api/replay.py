@@ -50,7 +50,7 @@ def replay(
         )
     saves, rows = history(folder), {row.step: row for row in folder.steps()}
     _check_step(step, max([0, *rows, *(save.step for save in saves)]), status)
-    record = Record(rows, (status.reason or "") if status.state == "failed" else "")
+    record = Record(rows, _failure_of(folder))
     replayer = _Replay(folder, file, overrides, address, in_process)
     for start in reversed([save for save in saves if save.step < step]):
         try:
@@ -59,6 +59,12 @@ def replay(
             problem = f"is damaged: {error}" if start in committed(folder.store) else "has just been pruned"
             warn(f"The checkpoint at step {start.step} {problem}. Going further back.")
     return judge(step, 0, replayer.run(None, step), record)
+
+
+def _failure_of(folder: RunFolder) -> str:
+    """Returns why the last launch that trained has failed, if it has. A later one may never have begun."""
+    status = folder.status_under(max(folder.lineage()))
+    return (status.reason or "") if status.state == "failed" else ""
 
 
 def _check_step(step: int, steps_done: int, status: Status) -> None:

@@ -105,7 +105,7 @@ class Progress(Value):
     loss_scale: LossScale = LossScale()
     evaluated_step: int = 0
     best: BestScore | None = None
-    guard: GuardState = GuardState()
+    guard: GuardState = Field(GuardState(), exclude_if=lambda value: value == GuardState())
 
 
 class MemoryLayout(Value):

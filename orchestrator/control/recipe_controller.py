@@ -260,6 +260,10 @@ class RecipeController(ControlLoop):
             self._save_at = report.step
         if isinstance(report, m.Failed) and report.got_wrong:
             self._scaling.avoid_node_of(worker, report.got_wrong)
+            # Its own weights may be what is wrong, so it saves only what no other rank has.
+            others = (each for each in self._worker_group.workers if each is not worker)
+            if self._layout.keeps_model and any(each.holds_state for each in others):
+                worker.holds_state = False
         # If a joining worker fails, the ranks that hold state must still save.
         is_newcomer = self.has_launched and not is_member
         if self._error or worker.only_saves:  # This follows from a failure that was already handled.

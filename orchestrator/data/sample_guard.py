@@ -38,7 +38,7 @@ class SampleGuard:
 
     def leave_out_bad(self, step_batch: StepBatch, steps_done: int) -> StepBatch:
         """Returns the step without its bad samples. The feeder then holds this rank's batches of it."""
-        while True:
+        while step_batch.micro_batches:
             own = self._find_suspects(step_batch, steps_done)
             suspects = sorted({(number, place) for each in self._gather(list(own)) for number, place in each})
             if not suspects:
@@ -54,6 +54,7 @@ class SampleGuard:
                     error.add_note("guard.bad_samples does not apply, since a rank could load it afterwards.")
                     raise error
             step_batch = without(step_batch, bad)
+        return step_batch
 
     def _find_suspects(self, step_batch: StepBatch, steps_done: int) -> dict[Place, Exception]:
         """Loads this rank's batches. Returns the samples that fail, each with its micro-batch's error."""

@@ -51,7 +51,7 @@ class GradientResult:
     buffers: Mapping[str, torch.Tensor]  # The buffers that micro-batch 0 changed, with their new values.
     # These two have one value for each micro-batch, if the function asks for them.
     squared_norms: list[float] = field(default_factory=list)
-    checksums: list[int] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)  # Each covers the gradients and the changed buffers.
     non_finite_hint: str = ""  # How the layout itself could have made a loss that is not finite.
 
 

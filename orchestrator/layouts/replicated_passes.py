@@ -125,7 +125,8 @@ class ReplicatedPasses:
             if function.wants_norms:
                 squares.append((float(self._gradient_norm()) / loss_scale) ** 2)
             if function.wants_checksums:
-                checksums.append(Checksum().add({name: p.grad for name, p in runner.parameters.items()}))
+                gradients = {name: each.grad for name, each in runner.parameters.items()}
+                checksums.append(Checksum().add(gradients).add(runner.buffers.changes()))
             used.update(reducer.add(slot.number, losses[-1].weight))
             if slot.number == 0:
                 buffers = runner.buffers.changes()

@@ -125,7 +125,7 @@ class ShardedPasses:
                 both = partial(self._model.differentiate, forward, partial(self._send, sums))
                 self._determinism.run(both, _leave_attempt)
             if slot.counts and function.wants_checksums:
-                sums.checksums[slot.number] = sums.checksum
+                sums.checksums[slot.number] = sums.checksum.add(runner.buffers.changes())
             if slot.counts and function.wants_norms:
                 norms = [sums.norms.pop(name) for name in trainable if name in sums.norms]
                 norm = torch.linalg.vector_norm(torch.stack(norms)) if norms else 0

@@ -3,7 +3,7 @@
 Every micro-batch starts from the values at the start of the step, and the step keeps what micro-batch 0 left.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -59,6 +59,10 @@ class BufferTracker:
 
     def blank(self, name: str) -> torch.Tensor:
         return torch.empty_like(self._marked[name])
+
+    def copies(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        """Returns copies of the named buffers as they are now."""
+        return {name: live.detach().clone() for name, live, _ in self._pairs() if name in names}
 
     def rewind(self) -> None:
         self.apply(self._marked)

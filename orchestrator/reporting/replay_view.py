@@ -67,7 +67,8 @@ def _describe_mismatch(result: ReplayResult, mismatch: Mismatch) -> Iterator[str
         yield "The step's loss is as recorded, so look at its gradients and its LR."
     else:
         loss, recorded = (
-            "not finite" if each is None else repr(each) for each in (mismatch.loss, mismatch.recorded_loss)
+            "missing or not finite" if each is None else repr(each)
+            for each in (mismatch.loss, mismatch.recorded_loss)
         )
         yield f"The step's loss is {loss}, and the recorded one is {recorded}."
     if mismatch.step < result.step:

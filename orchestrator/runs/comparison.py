@@ -1,5 +1,6 @@
 """Finds where two runs part, and what differs between two launches. It reads nothing."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -51,6 +52,13 @@ def has_fingerprints(one: StepRow, other: StepRow) -> bool:
 
 
 def is_same_step(one: StepRow, other: StepRow) -> bool:
+    # Only an evaluation shows state that training does not read, such as BatchNorm's statistics.
+    if any(re.fullmatch(r"eval/(.+/)?loss", name) for name in differing(one.values, other.values)):
+        return False
+    return trains_alike(one, other)
+
+
+def trains_alike(one: StepRow, other: StepRow) -> bool:
     if has_fingerprints(one, other):
         return one.fingerprint == other.fingerprint
     return one.values["loss"] == other.values["loss"]

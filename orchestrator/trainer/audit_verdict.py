@@ -45,7 +45,7 @@ def all_agree(computations: Sequence[Sequence[Computation]]) -> bool:
 def decide(computations: Sequence[Sequence[Computation]], ranks: int) -> WrongRanks | Tie | NotDeterministic:
     """Takes three or more computations of each micro-batch, of which some disagree."""
     wrong: dict[int, int] = {}
-    ties = []
+    ties, outvoted = [], 0
     for number, of_one in enumerate(computations):
         (majority, votes), *others = Counter(each.result for each in of_one).most_common()
         if others and others[0][1] == votes:
@@ -54,7 +54,8 @@ def decide(computations: Sequence[Sequence[Computation]], ranks: int) -> WrongRa
             ties.append(number)
         else:
             wrong = {each.rank: number for each in of_one if each.result != majority} | wrong
-    # Hardware does not fail on half of the ranks at once.
-    if len(wrong) > max((ranks - 1) // 2, 1):
+            outvoted += len(of_one) - votes
+    # Hardware does not fail on most ranks at once. A single rank is blamed only for a single wrong result.
+    if len(wrong) > ranks // 2 if ranks > 1 else outvoted > 1:
         return NotDeterministic(min(wrong.values()))
     return WrongRanks(wrong) if wrong else Tie(ties[0])

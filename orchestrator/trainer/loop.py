@@ -5,7 +5,7 @@ import contextlib
 from orchestrator.comm.attempt import Attempt
 from orchestrator.comm.group import GroupBroken, PeerFailed
 from orchestrator.comm.nccl import uses_nccl
-from orchestrator.errors import RunError, WrongResult
+from orchestrator.errors import ReplicasDiffer, RunError, WrongResult
 from orchestrator.planning import layout_of
 from orchestrator.protocol.client import ControlFlags, OrderSignals, Superseded
 from orchestrator.protocol.messages import Paused, Started, Train
@@ -155,6 +155,9 @@ class Trainer:
                     if not step_batch.micro_batches:  # No pass will carry the flags.
                         attempt.group.gather(None)
                     row = self._step_runner.step(step_batch)
+        except ReplicasDiffer:
+            state.is_changing = True
+            raise
         except (Exception, SystemExit) as error:
             if not self._keeps_model and state.progress.step < step:
                 # The step's error is the one to report, whatever becomes of the save.

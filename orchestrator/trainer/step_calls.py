@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -155,8 +155,11 @@ class StepCalls:
         self.fingerprint.add_backward(losses, metrics["loss"], float(result.norm))
         self._last_norm, self._skips_updates = result.norm, not any(weights) or bool(self.guard.skip)
         state.is_changing = True
+        self._apply_buffers(result.buffers)
+
+    def _apply_buffers(self, changed: Mapping[str, torch.Tensor]) -> None:
         if not self.guard.skip:  # A bad batch would spoil BatchNorm's statistics too.
-            self._runner.buffers.apply(result.buffers)
+            self._runner.buffers.apply(changed)
 
 
 def _clip(parameters: Iterable[nn.Parameter], norm: torch.Tensor, max_norm: float) -> None:

@@ -10,8 +10,11 @@ from orchestrator.comm.attempt import Attempt
 from orchestrator.data.interface import Share
 from orchestrator.data.sample_guard import SampleGuard
 from orchestrator.layouts.interface import Passes
+from orchestrator.protocol.messages import Caveat
 from orchestrator.spec import DynamicBatching
 from orchestrator.trainer.worker_state import WorkerState
+
+_NEW_SHAPES = "bad samples give batches other shapes, and compile gives up on a rank that sees too many"
 
 
 class StepSource:
@@ -40,6 +43,8 @@ class StepSource:
             step_batch = replace(step_batch, micro_batches=())
         elif self._guard:
             step_batch = self._guard.leave_out_bad(step_batch, progress.step)
+            if job.compile and step_batch.left_out and not self._attempt.group.rank:
+                self._attempt.client.send(Caveat(reason=_NEW_SHAPES))
         return counted(step_batch, job.guard.bad_samples)
 
     def _own_micro_batches(self, count: int) -> list[int]:

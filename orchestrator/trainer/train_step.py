@@ -1,6 +1,7 @@
 """The `step` that a recipe's `train_step` receives. `recipe.Step` says what each call does."""
 
 import contextlib
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,8 +14,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from orchestrator.batching import MicroBatchSpec, StepBatch
+from orchestrator.checkpoint.manifest import digest
 from orchestrator.checkpoint.tensors import local
 from orchestrator.comm.attempt import Attempt
+from orchestrator.comm.checksum import Checksum
 from orchestrator.comm.norm import gradient_norm
 from orchestrator.comm.transfer import describe_contents, transfer
 from orchestrator.comm.values import Packed, gather_packed, pack
@@ -30,11 +33,15 @@ from orchestrator.model.seeding import seed_generators
 from orchestrator.recipe import Step
 from orchestrator.runs.records import Row
 from orchestrator.runs.rows import BUILT_IN_METRICS
+from orchestrator.trainer.audit import AuditedPasses
 from orchestrator.trainer.optimizer_state import parameters_of
 from orchestrator.trainer.state import TrainState
 from orchestrator.trainer.step_calls import StepCalls
 from orchestrator.trainer.step_ranks import StepRanks
 from orchestrator.trainer.whole_batch import WholeBatchLoss, encode_detached
+
+# This rank's results by micro-batch, and the buffers that micro-batch 0 changed.
+_Collected = tuple[dict[int, Packed], Mapping[str, torch.Tensor]]
 
 
 class TrainStep(StepCalls):
@@ -56,6 +63,7 @@ class TrainStep(StepCalls):
         self._determinism = determinism
         self._starts = list(accumulate(map(len, step_batch.micro_batches), initial=0))
         self._calls_done = 0
+        self._earlier_buffers: dict[str, torch.Tensor] = {}  # As they were at the step's last update.
         self._takes_calls = False
         self._error: BaseException | None = None
         self._between_calls, self._as_if_whole = contextlib.ExitStack(), as_if_whole(state.job)
@@ -91,12 +99,13 @@ class TrainStep(StepCalls):
     def update(self, *optimizers: Optimizer) -> None:
         with self._call(f"update({', '.join(map(str, self._state.optimizers.numbers_of(optimizers)))})"):
             super().update(*optimizers)
+            self._earlier_buffers.clear()
 
     def gather(self, fn: Callable[[Any, Any], Any]) -> Any:
         with self._passes_of("gather", fn, lambda model, batch, _: fn(model, batch)) as function:
             with torch.no_grad():
                 parts, buffers = self._together(partial(self._collect, function))
-            self._runner.buffers.apply(buffers)
+            self._apply_buffers(buffers)
             return join_rows(parts, f"the result of {function.name}()")
 
     def backward_whole(
@@ -162,8 +171,21 @@ class TrainStep(StepCalls):
     ) -> tuple[list[Any], Mapping[str, torch.Tensor]]:
         """Returns the result for each micro-batch of the step, and the buffers that micro-batch 0 changed."""
         runner, group = self._runner, attempt.group
-        work = partial(self._collect_own, function, passes, attempt)
-        own, buffers = self._determinism.run(work, work)
+
+        def collect(step_batch: StepBatch, checksums: dict[int, str] | None = None) -> _Collected:
+            work = partial(self._collect_own, function, step_batch, passes, attempt, checksums)
+            return self._determinism.run(work, work)
+
+        def with_checksums(step_batch: StepBatch) -> tuple[_Collected, list[str]]:
+            checksums: dict[int, str] = {}
+            collected = collect(step_batch, checksums)
+            found = sorted(pair for pairs in group.gather(list(checksums.items())) for pair in pairs)
+            return collected, [checksum for _, checksum in found]
+
+        if isinstance(passes, AuditedPasses) and passes.audits(self.number):
+            own, buffers = passes.audit(with_checksums, self._step_batch, self.number)
+        else:
+            own, buffers = collect(self._step_batch)
         attempt.timer.switch("communication")
         attempt.fire_due_faults("reduce", self.number)
         contents = group.gather(describe_contents(buffers))[0]
@@ -172,8 +194,13 @@ class TrainStep(StepCalls):
         return parts, transfer(group, 0, contents, buffers)
 
     def _collect_own(
-        self, function: PassFunction, passes: Passes, attempt: Attempt
-    ) -> tuple[dict[int, Packed], Mapping[str, torch.Tensor]]:
+        self,
+        function: PassFunction,
+        step_batch: StepBatch,
+        passes: Passes,
+        attempt: Attempt,
+        checksums: dict[int, str] | None,
+    ) -> _Collected:
         runner, what = self._runner, f"the result of {function.name}()"
         own: dict[int, Packed] = {}
         buffers: dict[str, torch.Tensor] = {}
@@ -182,7 +209,10 @@ class TrainStep(StepCalls):
             runner.buffers.rewind()
             check_rows(result := runner.run_pass(function, spec, batch), len(spec.indices), what)
             if slot.counts:
-                own[spec.number] = pack(result, what)
+                packed = own[slot.number] = pack(result, what)
+                if checksums is not None:
+                    values = Checksum().add(packed.tensors).add(runner.buffers.changes())
+                    checksums[slot.number] = f"{int(values)} {digest(json.dumps(packed.tree).encode())}"
             if slot == MicroBatchSlot(0):
                 buffers.update(runner.buffers.changes())
             attempt.fire_due_faults("forward", self.number)
@@ -191,7 +221,7 @@ class TrainStep(StepCalls):
 
         passes.forward(
             ForwardTask(partial(run, slot, spec), batch, attempt.timer.micro_batch("train", *slot))
-            for slot, spec, batch in passes.feeder.batches(self._step_batch, self.number - 1)
+            for slot, spec, batch in passes.feeder.batches(step_batch, self.number - 1)
         )
         return own, buffers
 
@@ -204,6 +234,15 @@ class TrainStep(StepCalls):
         self._keep(result, {**means, name: means["loss"]} if is_usable and name not in means else means)
         mean = means["loss"]
         return torch.tensor(math.nan if mean is None else mean, dtype=torch.float64)
+
+    def _apply_buffers(self, changed: Mapping[str, torch.Tensor]) -> None:
+        """If the guard refuses a backward pass, the calls that led to it leave no trace either."""
+        buffers, guard = self._runner.buffers, self._state.job.guard
+        if self.guard.skip:
+            buffers.apply(self._earlier_buffers)
+        elif guard.spike or guard.non_finite == "skip":
+            self._earlier_buffers = buffers.copies(changed) | self._earlier_buffers
+        super()._apply_buffers(changed)
 
     def _hide_gradients(self) -> None:
         """Keeps a refused gradient from the weights, also if the recipe steps them without `update`."""

@@ -10,7 +10,7 @@ from orchestrator.control.drill import first_difference
 from orchestrator.runs.comparison import find_parting
 from orchestrator.runs.rows import StepRow
 from tests.explaining.common import IN_ORDER, edit_sample
-from tests.features.plain import stop
+from tests.features.plain import stop, variant
 from tests.workspace import ROOT, Run
 
 
@@ -107,3 +107,13 @@ def test_a_drill_compares_fingerprints_too():
     found = first_difference(({}, {}), (rows(1, 2, fingerprints="ab"), rows(1, 2, fingerprints="ax")), [])
 
     assert (found.step, found.metric) == (2, "the fingerprint")
+
+
+def test_runs_that_differ_only_in_what_evaluation_reads_part_there(workspace, unbroken):
+    body = "def setup(self, model): model[1].momentum = 0.9"
+    run = workspace.run_in_process(recipe=variant(workspace, "toys.Noisy", body))
+
+    result = orchestrator.diff(run.path, unbroken.path)
+
+    assert (result.first_step, list(result.metrics)) == (6, ["eval/loss"])
+    assert result.notes[0].startswith("Only the evaluations differ.")

@@ -99,3 +99,11 @@ def test_the_micro_batch_is_found_after_one_that_was_left_out(workspace):
 
     assert result.non_finite.module == "root"
     assert 61 in result.micro_batches[result.non_finite.micro_batch].samples
+
+
+def test_a_resume_that_never_began_does_not_hide_the_failure(workspace):
+    run = failed_run(workspace, params={"flaw": "module"})
+    with pytest.raises(InputError, match="misspelt"):
+        run.resume(overrides=["params.misspelt=1"], in_process=True)
+
+    assert replay(run, 3).match

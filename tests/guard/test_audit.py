@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from orchestrator import InputError, RunError
-from orchestrator.comm.checksum import Checksum
+from orchestrator.comm.checksum import Checksum, weighted_sums
 from orchestrator.protocol.faults import Fault
 from orchestrator.trainer.audit_verdict import (
     Computation,
@@ -134,6 +134,8 @@ def test_on_three_ranks_too_and_with_exact_true_it_fails(workspace):
         (5, ["1x 0a 2a", "4x 3b 0b"], WrongRanks({1: 0, 4: 1})),
         (3, ["1x 0a 2a", "2x 1b 0b"], NotDeterministic(0)),
         (3, ["1a 0a 2a", "2x 1y 0z"], NotDeterministic(1)),
+        (4, ["1x 0y 2a 1z 0w 2a"], WrongRanks({0: 0, 1: 0})),
+        (1, ["0x 0a 0a", "0b 0x 0b"], NotDeterministic(0)),
         (2, ["1x 0a 1a 0a"], WrongRanks({1: 0})),
         (2, ["1x 0a 1y 0a"], WrongRanks({1: 0})),
         (2, ["1x 0a 1x 0a"], Tie(0)),
@@ -156,11 +158,47 @@ def test_audits_are_spread_evenly(share, steps):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex64], ids=str)
-def test_a_checksum_shows_any_single_bit(dtype):
-    gradient = torch.randn(3, 5).to(dtype)
-    checksums = {int(Checksum().add({"weight": gradient.T, "unused": None}))}
-    assert int(Checksum().add({"weight": gradient.T.contiguous()})) in checksums
+@pytest.mark.parametrize(
+    "checksum",
+    [
+        lambda each: int(Checksum().add({"weight": each, "unused": None})),
+        lambda each: int(weighted_sums(each)),
+    ],
+    ids=["on a CPU", "as on a GPU"],
+)
+def test_a_checksum_shows_any_bit_and_any_move(dtype, checksum):
+    gradient = torch.arange(1.0, 19).view(3, 6).to(dtype)
+    wrong = [-gradient, gradient.roll(1, 0), gradient.flip(1)]
     for bit in range(8 * dtype.itemsize):
-        wrong = gradient.clone()
-        wrong.view(-1).view(torch.uint8)[bit // 8] ^= 1 << bit % 8
-        assert int(Checksum().add({"weight": wrong.T})) not in checksums
+        wrong.append(gradient.clone())
+        wrong[-1].view(-1).view(torch.uint8)[bit // 8] ^= 1 << bit % 8
+
+    assert checksum(gradient.T) == checksum(gradient.T.contiguous())
+    assert checksum(gradient) not in set(map(checksum, wrong))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sound"), [("WrongBuffer", "toys.py:Noisy"), ("WrongRows", "own_steps.py:InfoNce")]
+)
+def test_buffers_and_the_first_passes_of_a_whole_loss_are_audited_too(workspace, recipe, sound):
+    run = workspace.run_in_process(
+        "run", recipe=f"guarded.py:{recipe}", params={"rank": 0, "nth": 7}, evaluate=None, **AUDIT
+    )
+
+    assert len(run.events("audit")) == 1
+    assert_same_bits(run, workspace.run_in_process(recipe=sound, evaluate=None))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_address")
+@pytest.mark.parametrize(
+    ("ranks", "message", "saved"), [(3, "an audit outvoted it", 7), (2, "their weights differ", 4)]
+)
+def test_a_replica_that_has_gone_wrong_is_never_saved(workspace, unbroken, ranks, message, saved):
+    run = workspace.job(recipe="guarded.py:WrongWeights", ranks=ranks, recovery={"max_restarts": 0}, **AUDIT)
+
+    with pytest.raises(RunError, match=message):
+        run.run()
+
+    assert (run.saved_steps[-1], run.status.caveats) == (saved, ())
+    assert_same_bits(run.resume(), unbroken)

@@ -245,3 +245,18 @@ def test_several_ranks_fail_together_and_lose_no_step(workspace, settings, messa
         run.run()
     assert max(run.saved_steps, default=0) == run.status.step
     assert all(index == 3 for _, index in listed(run))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_address")
+def test_under_ddp_a_step_with_no_sample_left_makes_no_update(workspace):
+    run = workspace.job(**guarded("Plain", BAD, ranks=2, exact=False, steps=6)).run()
+
+    assert [row["step"] for row in run.metrics if row["loss"] is None] == [5]
+
+
+def test_with_compile_a_bad_sample_is_a_caveat(workspace):
+    with torch.compiler.set_stance("force_eager"):
+        run = workspace.run_in_process(**guarded("Plain", [50], compile=True, steps=3))
+
+    assert run.status.caveats[0].startswith("bad samples give batches other shapes")

@@ -123,6 +123,7 @@ def test_a_run_that_failed_on_nan_goes_on_past_that_step(workspace):
         ("Gan", "generator", "spike", "fp32"),
         ("Gan", "generator", "nan_gradient", "fp16"),
         ("StepsItself", "", "nan", "fp32"),
+        ("Ranked", "", "nan", "fp32"),
         ("Lbfgs", "", "nan", "fp32"),
         ("InfoNce", "", "nan", "fp32"),
         ("InfoNce", "", "nan_gradient", "fp16"),
@@ -132,7 +133,8 @@ def test_a_step_of_ones_own_makes_no_update_after_a_bad_backward_pass(
     workspace, recipe, prefix, bad, precision
 ):
     settings = BARE | {"checkpoint": {"every": 1}, "steps": 8, "precision": precision}
-    run = workspace.run_in_process(recipe=f"guarded.py:{recipe}", params={bad: [7]}, guard=GUARD, **settings)
+    params = {bad: [7], "noisy": recipe == "Ranked"}
+    run = workspace.run_in_process(recipe=f"guarded.py:{recipe}", params=params, guard=GUARD, **settings)
 
     assert listed(run) == [(7, "spike" if bad == "spike" else "non_finite")]
     assert_unchanged_in(run, 7, prefix)

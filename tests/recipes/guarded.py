@@ -71,6 +71,11 @@ class InfoNce(BadSteps, own_steps.InfoNce):
         return self.spoil(super().contrast(model, encoded).mean)
 
 
+class Ranked(BadSteps, own_steps.Ranked):
+    def errors(self, model, batch):
+        return super().errors(model, batch | {"inputs": self.spoil(batch["inputs"])})
+
+
 class Faulty:
     """The first process to be `rank` in step 4 flips a bit of a gradient, in its `nth` pass of that step.
 
@@ -109,6 +114,26 @@ class FlippingGan(Faulty, own_steps.Gan):
         if self.errs_now():
             loss.register_hook(lambda gradient: flipped(gradient, 20))
         return loss
+
+
+class WrongBuffer(Faulty, toys.Noisy):
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        model[1].running_mean.data[0] += self.errs_now()
+        return loss
+
+
+class WrongRows(Faulty, own_steps.InfoNce):
+    def encode(self, model, batch):
+        return super().encode(model, batch | {"inputs": batch["inputs"] + self.errs_now()})
+
+
+class WrongWeights(toys.Noisy):
+    def after_step(self, model):
+        if (self.context.step, self.context.rank) == (7, 0) and not Path("faulty").exists():
+            Path("faulty").touch()
+            for parameter in model.parameters():
+                parameter.data.copy_(flipped(parameter.data, 20))
 
 
 class Unseeded(toys.Plain):
