@@ -12,7 +12,7 @@ def describe_diff(result: DiffResult, names: tuple[str, str]) -> Iterator[str]:
     if result.same:
         yield f"The runs have the same {basis} up to step {result.last_compared_step}."
     else:
-        yield f"The runs part at step {result.first_step}, by their {basis}."
+        yield f"The runs part at step {result.first_step}{', by their losses' * (basis == 'losses')}."
     causes = {
         "setting": result.settings,
         "data": result.data,
