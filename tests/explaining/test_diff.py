@@ -65,7 +65,7 @@ def test_files_versions_and_hardware_are_named(workspace):
 
     assert (result.first_step, result.settings, result.code) == (3, {}, ("toys.py",))
     assert (list(result.versions), list(result.hardware)) == (["numpy"], ["processor"])
-    assert done.stdout.startswith("The runs part at step 3, by their fingerprints.")
+    assert done.stdout.startswith("The runs part at step 3.")
     assert "abacus" in done.stdout and "\x1b" not in done.stdout
 
 
