@@ -74,9 +74,8 @@ def serve(config: WorkerConfig, node: str) -> None:
             failure = _run_program(client, config)
         if failure:
             client.send(failure)
-    if (
-        client.is_abandoned
-    ):  # A paused controller cannot give this process back to Ray, and the next needs room.
+    # A paused controller cannot give this process back to Ray, and the next one needs the room.
+    if client.is_abandoned and config.own_process:
         os._exit(1)
 
 
